@@ -1,0 +1,74 @@
+"""What tensorkiln costs outside inference: time to ready, memory and idle CPU."""
+
+from statistics import median
+
+from benchmarks import kiln, networks, oip
+from benchmarks.models import MINILM
+from benchmarks.report import Table, at_most, figure
+from benchmarks.rounds import Sample, alternate, medians
+from benchmarks.suites import Plan
+
+MB = 1e6
+SMALL_UPLOADS = 3
+FIGURES: dict[str, tuple[str, float | None]] = {
+    "small_s": ("small file, upload to ready, s", 0.5),
+    "small_burst_s": ("the same, straight after another upload, s", None),
+    "minilm_s": ("MiniLM, upload to ready, s", 15),
+    "hit_s": ("MiniLM under a new name (a cache hit), s", None),
+    "hit_share": ("cache hit ÷ first compile", 0.1),
+    "idle_pss_mb": ("API process with no models, PSS, MB", 150),
+    # PSS splits a library's pages among all who map it, the benchmark included. RSS does not.
+    "idle_rss_mb": ("the same, RSS, MB", None),
+    "growth_mb": ("its PSS growth from loading and running MiniLM, MB", None),
+    # One copy of the weights gives a little over 1, and a second copy at least 2.
+    "copies": ("that growth ÷ MiniLM's file size", 1.5),
+    "idle_cpu_percent": ("all processes, idle with models loaded, % of a core", 1),
+}
+
+
+def costs(plan: Plan) -> Table:
+    samples = alternate({kiln.NAME: lambda: _one_life(plan.seconds)}, plan.rounds)
+    middle = medians(samples[kiln.NAME])
+    rows = [
+        [label, figure(middle[key]), at_most(middle[key], goal)]
+        for key, (label, goal) in FIGURES.items()
+    ]
+    return Table("Lifecycle", ["measure", "median", "goal"], rows, samples)
+
+
+def _one_life(idle_seconds: int) -> Sample:
+    """A new server each round, because a model has only one first compile."""
+    minilm = MINILM.path.read_bytes()
+    with kiln.start() as ours:
+        ours.tree.settle()
+        idle = ours.api.memory_full_info()
+
+        rested = []
+        for seed in range(SMALL_UPLOADS):
+            ours.tree.settle()
+            rested.append(ours.upload(f"rested-{seed}", networks.mlp(seed)))
+        seeds = range(SMALL_UPLOADS, 2 * SMALL_UPLOADS)
+        burst = [ours.upload(f"burst-{seed}", networks.mlp(seed)) for seed in seeds]
+
+        ours.tree.settle()
+        before = ours.api.memory_full_info().pss
+        first = ours.upload(MINILM.name, minilm)
+        for _ in range(10):  # Concurrent requests, so that every slot of the engine has run.
+            oip.check(ours.server.url, MINILM, "binary")
+        ours.tree.settle()
+        growth = ours.api.memory_full_info().pss - before
+
+        hit = ours.upload("minilm-again", minilm, cached=True)
+        ours.tree.settle()
+        return {
+            "small_s": median(rested),
+            "small_burst_s": median(burst),
+            "minilm_s": first,
+            "hit_s": hit,
+            "hit_share": hit / first,
+            "idle_pss_mb": idle.pss / MB,
+            "idle_rss_mb": idle.rss / MB,
+            "growth_mb": growth / MB,
+            "copies": growth / len(minilm),
+            "idle_cpu_percent": 100 * ours.tree.cpu_share(idle_seconds),
+        }
