@@ -1,0 +1,38 @@
+PYTHON ?= python3
+EXTRAS ?= dev
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(EXTRAS)
+
+.PHONY: run test lint install conformance bench constraints
+
+run: install
+	$(BIN)/tensorkiln serve --models models $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: install
+	$(BIN)/python -m tests.conformance $(ARGS)
+
+bench: install
+	$(BIN)/python -m compileall -q service
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+# Pins what .venv holds now. Plain onnxruntime follows the version of onnxruntime-gpu.
+constraints:
+	$(BIN)/pip list --format freeze --exclude-editable --exclude pip --exclude setuptools \
+		| sed -e 's/+.*//' -e '/^onnxruntime-gpu/{p;s/-gpu//;}' > constraints.txt

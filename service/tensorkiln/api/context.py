@@ -1,0 +1,45 @@
+"""What the routes share, and the dependencies by which they get at it."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPBearer
+
+from tensorkiln.api.access import Gate, Role
+from tensorkiln.serving.registry import Registry, Route, route_of
+from tensorkiln.settings import Settings
+from tensorkiln.store import Store
+
+MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    gate: Gate
+    store: Store
+    registry: Registry
+    starting: list[tuple[str, int]]
+    """The versions from `--models` that have yet to become ready or fail."""
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.state.services
+    return services
+
+
+async def _route(request: Request, name: str) -> Route:
+    return route_of(name, request.path_params.get("version"))
+
+
+Shared = Annotated[Services, Depends(_services)]
+ModelRoute = Annotated[Route, Depends(_route)]
+
+
+def needs(role: Role) -> list[Any]:
+    async def admit(request: Request, services: Shared) -> None:
+        services.gate.admit(request.scope["headers"], role)
+
+    # HTTPBearer decides nothing here. It gives the OpenAPI page its field for a key.
+    return [Depends(admit), Depends(HTTPBearer(auto_error=False))]

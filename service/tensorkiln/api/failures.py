@@ -1,0 +1,46 @@
+"""The one form that an error takes on the wire."""
+
+import logging
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tensorkiln.errors import InvalidRequest, KilnError, NotFound
+
+log = logging.getLogger(__name__)
+
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+
+
+def failure(error: Exception) -> JSONResponse:
+    if not isinstance(error, KilnError):
+        log.error("a request failed unexpectedly", exc_info=error)
+        error = KilnError("the server failed unexpectedly; its log has the cause")
+    return JSONResponse(error.document(), error.status, _HEADERS.get(error.status))
+
+
+async def handle(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        faults = (f"{fault['loc'][1]!r}: {_explain(fault)}" for fault in error.errors())
+        error = InvalidRequest(f"query parameter {'; '.join(faults)}"[:2000])
+    elif isinstance(error, ClientDisconnect):
+        error = InvalidRequest("the connection closed before the body had arrived")
+    elif isinstance(error, HTTPException):
+        asked = f"{request.method} {request.scope['path'][:200]}"
+        if error.status_code == 405:
+            refusal = InvalidRequest(f"{asked} uses the wrong method; see /docs")
+            return JSONResponse(refusal.document(), 405, error.headers)
+        error = NotFound(f"{asked} is not a route; see /docs")
+    return failure(error)
+
+
+def _explain(fault: dict[str, str]) -> str:
+    if fault["type"] == "extra_forbidden":
+        return "this server has no such option"
+    return fault["msg"].removeprefix("Value error, ")
+
+
+HANDLED = (KilnError, RequestValidationError, ClientDisconnect, HTTPException, Exception)

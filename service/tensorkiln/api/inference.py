@@ -1,0 +1,87 @@
+"""The routes of the Open Inference Protocol."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from tensorkiln import __version__
+from tensorkiln.api.bodies import chunks_of
+from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.errors import DeviceUnavailable, InvalidRequest, NotReady
+from tensorkiln.protocols.oip import HEADER_LENGTH, Encoded, tensor_metadata
+
+router = APIRouter(tags=["inference"])
+
+_EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
+
+
+@router.get("/v2/health/live")
+async def live() -> dict[str, bool]:
+    return {"live": True}
+
+
+@router.get("/v2/health/ready")
+async def ready(services: Shared) -> dict[str, bool]:
+    """Ready once every model of `--models` is warm or has failed."""
+    if services.starting:
+        raise NotReady("the models of --models are still being compiled")
+    return {"ready": True}
+
+
+@router.get("/v2", dependencies=needs("api"))
+async def server_metadata() -> dict[str, object]:
+    return {"name": "tensorkiln", "version": __version__, "extensions": ["binary_tensor_data"]}
+
+
+async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, object]:
+    """The inputs and outputs of the version that would answer."""
+    endpoint = await services.registry.resolve(route)
+    numbers = await asyncio.to_thread(services.store.catalog.ready_numbers, endpoint.name)
+    return {
+        "name": endpoint.name,
+        "version": str(endpoint.number),
+        "versions": [str(number) for number in numbers if route[1] in (None, number)],
+        "platform": "onnxruntime_onnx",
+        "inputs": [tensor_metadata(spec) for spec in endpoint.signature.inputs],
+        "outputs": [tensor_metadata(spec) for spec in endpoint.signature.outputs],
+    }
+
+
+async def model_ready(route: ModelRoute, services: Shared) -> Response:
+    try:
+        endpoint = await services.registry.resolve(route)
+    except (NotReady, DeviceUnavailable) as error:
+        # The protocol asks for a 4xx here.
+        return JSONResponse(NotReady(str(error)).document(), 400)
+    return JSONResponse({"name": endpoint.name, "version": str(endpoint.number), "ready": True})
+
+
+async def infer(route: ModelRoute, request: Request, services: Shared) -> Response:
+    """Run the model on JSON or binary tensors."""
+    endpoint = await services.registry.resolve(route)
+    chunks = chunks_of(request, services.settings.max_request, "--max-request")
+    body = b"".join([chunk async for chunk in chunks])
+    given = request.headers.get(HEADER_LENGTH)
+    if given is not None and not (given.isascii() and given.isdigit() and len(given) < 19):
+        raise InvalidRequest(f"{HEADER_LENGTH} must be a number of bytes, not {given[:40]!r}")
+
+    answers: asyncio.Queue[Encoded | Exception] = asyncio.Queue()
+    endpoint.infer(body, None if given is None else int(given), answers.put_nowait)
+    answer = await answers.get()
+    if isinstance(answer, Exception):
+        raise answer
+    content, json_length = answer
+    if json_length is None:
+        return Response(content, media_type="application/json")
+    return Response(content, 200, {HEADER_LENGTH: str(json_length)}, "application/octet-stream")
+
+
+for path in MODEL_PATHS:
+    router.get(path, dependencies=needs("api"))(model_metadata)
+    router.get(f"{path}/ready", dependencies=needs("api"))(model_ready)
+    router.post(
+        f"{path}/infer",
+        dependencies=needs("api"),
+        openapi_extra={"requestBody": {"content": {"application/json": {"example": _EXAMPLE}}}},
+    )(infer)

@@ -1,0 +1,127 @@
+"""Routes that manage models: upload, list, status, download and delete."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import Field
+
+from tensorkiln.api.bodies import receive_upload
+from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.api.status import Model, Page, Status
+from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name
+from tensorkiln.errors import NotFound, NotReady, listing
+from tensorkiln.store.catalog import Version
+from tensorkiln.store.intake import intake
+
+router = APIRouter(tags=["models"])
+
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+class UploadQuery(Options, frozen=True):
+    wait: bool = Field(False, description="Reply when the compile has ended")
+
+
+@router.post(
+    MODEL_PATHS[0],
+    dependencies=needs("admin"),
+    response_model=Status,
+    status_code=202,
+    openapi_extra={"requestBody": {"content": _BINARY}},
+)
+async def upload(
+    name: str, query: Annotated[UploadQuery, Query()], request: Request, services: Shared
+) -> Response:
+    """Upload a new version: the file as the body, or multipart with `model` and `samples` parts."""
+    check_name(name)
+    options, registry = Options(**query.model_dump(exclude={"wait"})), services.registry
+    with intake(services.store) as parts:
+        await receive_upload(request, services.settings.max_upload, parts)
+        number, created = await asyncio.to_thread(parts.commit, name, options)
+
+    version = await registry.version(name, number)
+    if query.wait or (version.settled and not created):
+        version = await registry.settled(name, number)
+        if version.error:
+            return JSONResponse(version.error.model_dump() | {"version": str(number)}, 422)
+        code = 201 if created else 200
+    else:
+        code = 202
+    status = Status.of(version, registry.engine_of(version)).model_dump(mode="json")
+    return JSONResponse(status, code, {"location": f"/v2/models/{name}/versions/{number}/status"})
+
+
+@router.get("/v2/models", dependencies=needs("api"))
+async def list_models(
+    services: Shared, after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100
+) -> Page:
+    """All models in the order of their names, a page at a time."""
+    catalog, registry = services.store.catalog, services.registry
+    names = await asyncio.to_thread(catalog.names, after, limit + 1)
+    models = []
+    for name in names[:limit]:
+        history = await asyncio.to_thread(catalog.history, name, registry.target.id)
+        await registry.refresh(name)
+        statuses = [Status.of(version, registry.engine_of(version)) for version in history]
+        models.append(Model(name=name, versions=statuses))
+    return Page(models=models, next=names[limit - 1] if len(names) > limit else None)
+
+
+async def status(route: ModelRoute, services: Shared) -> Status:
+    """State, options, engine and compile report. With no version, those of the newest."""
+    version = await services.registry.version(*route)
+    # Whoever is told "ready" here must not be answered by the version before it.
+    await services.registry.refresh(version.name)
+    return Status.of(version, services.registry.engine_of(version))
+
+
+async def file(
+    route: ModelRoute,
+    services: Shared,
+    stage: Literal["source", "imported"] = "source",
+    part: str | None = None,
+) -> FileResponse:
+    """The uploaded bytes, or the portable ONNX made from them. `part` picks one of several."""
+    version = await services.registry.version(*route)
+    files = _source_files(version) if stage == "source" else _imported_files(version)
+    chosen = next(iter(files)) if part is None else part
+    if chosen not in files:
+        raise NotFound(f"there is no part {chosen[:200]!r}; there are {listing(files)}")
+    path = services.store.blobs.path(files[chosen])
+    if not await asyncio.to_thread(services.store.blobs.is_sound, files[chosen]):
+        raise NotFound(f"the stored copy of {chosen!r} is missing or damaged")
+    return FileResponse(path, media_type="application/octet-stream")
+
+
+async def delete(route: ModelRoute, services: Shared) -> dict[str, object]:
+    """Delete one version or, with no version, all. Requests in flight finish."""
+    numbers = await asyncio.to_thread(services.store.catalog.delete, *route)
+    await services.registry.refresh(route[0])
+    return {"name": route[0], "deleted": [str(number) for number in numbers]}
+
+
+def _source_files(version: Version) -> dict[str, str]:
+    """By file name, and the first of each role by the role's name too."""
+    files: dict[str, str] = {}
+    parts = sorted(version.parts, key=lambda part: part.role != "model")
+    for part in parts:
+        files.setdefault(part.filename, part.sha256)
+    for part in parts:
+        files.setdefault(part.role, part.sha256)
+    return files
+
+
+def _imported_files(version: Version) -> dict[str, str]:
+    if version.state != "ready" or version.portable is None:
+        absent = NotFound if version.settled else NotReady
+        raise absent(f"version {version.number} is {version.state}, so it has no imported form")
+    files = version.portable.files
+    return {MODEL_FILE: files[MODEL_FILE]} | {n: b for n, b in files.items() if n != WARMUP_FILE}
+
+
+for path in MODEL_PATHS:
+    router.get(f"{path}/status", dependencies=needs("api"))(status)
+    router.get(f"{path}/file", dependencies=needs("admin"))(file)
+    router.delete(path, dependencies=needs("admin"))(delete)

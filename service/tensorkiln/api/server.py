@@ -1,0 +1,78 @@
+"""Assembles the API process."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import uvicorn
+from fastapi import FastAPI
+
+from tensorkiln import __version__
+from tensorkiln.api import failures, inference, models
+from tensorkiln.api.access import Gate
+from tensorkiln.api.context import Services
+from tensorkiln.api.fastlane import FastLane
+from tensorkiln.errors import KilnError
+from tensorkiln.runtimes.target import Target
+from tensorkiln.serving.registry import Registry
+from tensorkiln.settings import Settings
+from tensorkiln.store import Store
+
+DRAIN_SECONDS = 20
+# Longer than clients and load balancers keep a connection, so that it is they who close it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Services]]:
+        store = Store(settings.data_dir)
+        registry = Registry(store, Target.here())
+        gate = Gate(settings.api_key, settings.admin_key)
+        tasks = [asyncio.create_task(job) for job in (registry.watch(), _warm(registry, starting))]
+        # What start-up made lives for good, and the collector need not keep walking it.
+        gc.freeze()
+        yield {"services": Services(settings, gate, store, registry, starting)}
+        for task in tasks:
+            task.cancel()
+
+    app = FastAPI(
+        title="tensorkiln",
+        version=__version__,
+        lifespan=lifespan,
+        redoc_url=None,
+        exception_handlers=dict.fromkeys(failures.HANDLED, failures.handle),
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.include_router(inference.router)
+    app.include_router(models.router)
+    return app
+
+
+async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
+    while starting:
+        # A model that fails, or is deleted meanwhile, does not keep the server from being ready.
+        with suppress(KilnError):
+            await registry.settled(*starting[0])
+        del starting[0]
+
+
+def run_api(settings: Settings, listener: socket.socket, starting: list[tuple[str, int]]) -> None:
+    config = uvicorn.Config(
+        create_app(settings, starting),
+        http=FastLane,
+        ws="none",
+        loop="uvloop",
+        lifespan="on",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,1 @@
+"""From an upload to a verified engine. All but `job` runs in the confined child."""

@@ -1,0 +1,81 @@
+"""Decides whether requests may share a run. Both the graph and the engine must say yes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.rows import Coupled, prove_independent
+from tensorkiln.compiler.trial import Case, Trials
+from tensorkiln.documents import Options
+from tensorkiln.errors import InferenceFailed
+from tensorkiln.formats.onnx import Imported
+from tensorkiln.runtimes.engine import Engine
+from tensorkiln.tensors import DATATYPES, FLOATS, Array, Tensors
+
+
+@dataclass(frozen=True)
+class Verdict:
+    batching: bool
+    reason: str
+
+
+def decide(imported: Imported, trials: Trials, engine: Engine, options: Options) -> Verdict:
+    if options.batching == "off":
+        return Verdict(False, "turned off by batching=off")
+    if trials.unverifiable:
+        return Verdict(False, trials.unverifiable)
+    try:
+        prove_independent(imported.model, imported.signature)
+        required = {spec.name for spec in imported.signature.required}
+        check_by_running(engine, [case for case in trials.cases if case.inputs.keys() == required])
+    except Coupled as reason:
+        return Verdict(False, str(reason))
+    return Verdict(True, "rows are independent, by analysis of the graph and by running the engine")
+
+
+def check_by_running(engine: Engine, cases: list[Case]) -> None:
+    """A row must get the same answer alone, among its own kind, and among hostile rows."""
+    batches = [case for case in cases if _rows_of(case.inputs | case.outputs) > 1][:4]
+    if not batches:
+        raise Coupled("no trial ran with several rows in every input and output")
+    for case in batches:
+        rows = _rows_of(case.inputs)
+        for row in (0, rows - 1):
+            try:
+                alone = engine.run(_row(case.inputs, row), spread=True)
+            except InferenceFailed as error:
+                raise Coupled(f"a row cannot run alone: {error}") from None
+            _require_same(alone, _row(case.outputs, row), f"alone, on {case.label}")
+
+    case = batches[0]
+    for intruder in (1e4, np.nan):
+        hostile = {name: _surround(array, intruder) for name, array in case.inputs.items()}
+        try:
+            answer = _row(engine.run(hostile, spread=True), 0)
+        except InferenceFailed:
+            # That is safe: the rows of a batch that fails are run again one by one.
+            continue
+        _require_same(answer, _row(case.outputs, 0), "when the other rows change")
+
+
+def _rows_of(tensors: Tensors) -> int:
+    counts = {len(array) if array.ndim else 0 for array in tensors.values()}
+    return counts.pop() if len(counts) == 1 else 0
+
+
+def _row(tensors: Tensors, row: int) -> Tensors:
+    return {name: array[row : row + 1] for name, array in tensors.items()}
+
+
+def _surround(array: Array, intruder: float) -> Array:
+    """The first row, followed by as many others, unlike it and in range for their type."""
+    floating = DATATYPES[array.dtype] in FLOATS
+    others = np.full_like(array, intruder) if floating else np.flip(array)
+    return np.concatenate([array[:1], others])
+
+
+def _require_same(answer: Tensors, expected: Tensors, when: str) -> None:
+    difference = worst_difference([answer], [expected])
+    if not difference.acceptable:
+        raise Coupled(f"a row's answer changes {when}: {difference}")

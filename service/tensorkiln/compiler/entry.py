@@ -1,0 +1,27 @@
+"""Where the confined child starts."""
+
+from pathlib import Path
+
+from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Outcome, Task
+from tensorkiln.compiler.pipeline import Compilation
+from tensorkiln.documents import Problem
+from tensorkiln.errors import CompileError, CompileLimit
+from tensorkiln.formats.onnx import opsets, validate
+
+# Worked out once in the zygote, instead of in every child.
+opsets.runtime_limits()
+validate.known_ops()
+
+
+def main(readable: Path, writable: Path, confinement: list[str]) -> None:
+    task = Task.model_validate_json((readable / TASK_FILE).read_bytes())
+    compilation = Compilation(task, readable, writable)
+    compilation.report.confinement = confinement
+    try:
+        portable, build = compilation.run()
+        outcome = Outcome(portable=portable, build=build)
+    except (CompileError, MemoryError) as error:
+        limit = CompileLimit("the compile ran out of memory; raise --compile-memory")
+        cause = error if isinstance(error, CompileError) else limit
+        outcome = Outcome(format=compilation.format, problem=Problem(**cause.document()))
+    (writable / OUTCOME_FILE).write_text(outcome.model_dump_json())

@@ -1,0 +1,135 @@
+"""Makes up inputs for a model that came with none. Everything here is seeded."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+import numpy as np
+import onnx
+
+from tensorkiln.formats.onnx import walk
+from tensorkiln.tensors import FLOATS, FREE, Array, Shape, Signature, Tensors, TensorSpec
+
+Layout: TypeAlias = dict[str, Shape]
+Kind: TypeAlias = Literal[
+    "normal", "unit", "large", "zeros", "ones", "left padding", "right padding", "holes"
+]
+
+MASK_KINDS: tuple[Kind, ...] = ("left padding", "right padding", "holes")
+
+_MOST_ELEMENTS = 2**20
+# What image, text and speech models tend to insist on when they declare a size free.
+_USUAL_LENGTHS = (32, 64, 224, 512)
+_WORDS = np.array(["1", "0", "7", "42", "the", "Quick fox", "naïve café", "東京", ""], object)
+_NUMERALS = 4
+_PASSES_INDEXES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+
+
+class Generator:
+    def __init__(self, model: onnx.ModelProto, signature: Signature) -> None:
+        self._specs = signature.required
+        self._random = np.random.default_rng(0)
+        self._table_sizes = _table_sizes(model.graph)
+        self._dim_names = {
+            value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+            for value in model.graph.input
+        }
+        # A free size that is fixed in truth usually meets a weight of that size early on.
+        sizes = (size for weight in model.graph.initializer[:4] for size in weight.dims)
+        self._weight_sizes = list(dict.fromkeys(sizes))
+
+    @property
+    def has_masks(self) -> bool:
+        return any(map(self._may_be_mask, self._specs))
+
+    def layouts(self, rows: int, length: int) -> Iterator[Layout]:
+        """Shapes to try, from the size that is asked for to sizes that a fussy model may take."""
+        ranks = (2, 1, 3, 4) if any(spec.shape is None for spec in self._specs) else (0,)
+        seen: list[Layout] = []
+        for first in (rows, 1, None):
+            for other in (length, *_USUAL_LENGTHS, *self._weight_sizes, 1):
+                for rank in ranks:
+                    for style in ("distinct", "equal", "channels"):
+                        layout = self._layout(first or other, other, rank, style)
+                        if layout not in seen and (other == 1 or self._is_modest(layout)):
+                            seen.append(layout)
+                            yield layout
+
+    def fill(self, layout: Layout, kind: Kind) -> Tensors:
+        return {spec.name: self._values(spec, layout[spec.name], kind) for spec in self._specs}
+
+    def _layout(self, rows: int, length: int, rank: int, style: str) -> Layout:
+        named: dict[str, int] = {}
+        layout = {}
+        for spec in self._specs:
+            shape = list((FREE,) * rank if spec.shape is None else spec.shape)
+            for axis in (axis for axis, size in enumerate(shape) if size == FREE):
+                if axis == 0:
+                    size = rows
+                elif style == "channels" and axis == 1 and len(shape) == 4:
+                    size = 3
+                else:
+                    # Sizes that differ show up an optimization that takes two of them for one.
+                    size = length + axis - 1 if style == "distinct" else length
+                name = self._dim_names[spec.name][axis] if spec.shape else ""
+                shape[axis] = named.setdefault(name, size) if name.isidentifier() else size
+            layout[spec.name] = tuple(shape)
+        return layout
+
+    def _is_modest(self, layout: Layout) -> bool:
+        fixed = {spec.name: abs(math.prod(spec.shape or ())) for spec in self._specs}
+        return all(math.prod(s) <= max(_MOST_ELEMENTS, 4 * fixed[n]) for n, s in layout.items())
+
+    def _may_be_mask(self, spec: TensorSpec) -> bool:
+        if spec.datatype == "BYTES" or spec.shape == () or self._table_sizes.get(spec.name, 0) > 2:
+            return False
+        if spec.datatype in FLOATS and "mask" not in spec.name.lower():
+            return len(self._specs) > 1 and spec.shape is not None and len(spec.shape) == 2
+        return True
+
+    def _values(self, spec: TensorSpec, shape: Shape, kind: Kind) -> Array:
+        random = self._random
+        values: object
+        if kind in MASK_KINDS and shape and self._may_be_mask(spec):
+            values = self._mask(shape, kind)
+        elif spec.datatype == "BYTES":
+            values = random.choice(_WORDS if kind == "large" else _WORDS[:_NUMERALS], shape)
+        elif kind in ("zeros", "ones"):
+            values = np.full(shape, kind == "ones")
+        elif spec.datatype in FLOATS and kind == "unit":
+            values = random.random(shape)
+        elif spec.datatype in FLOATS:
+            values = random.normal(scale=8 if kind == "large" else 1, size=shape)
+        elif spec.name in self._table_sizes and kind != "unit":
+            most = 2 if spec.datatype == "BOOL" else np.iinfo(spec.dtype).max
+            values = random.integers(min(self._table_sizes[spec.name], most), size=shape)
+        elif spec.datatype == "BOOL" or "mask" in spec.name.lower() or kind == "unit":
+            values = self._mask(shape, "holes") if shape else random.integers(2)
+        else:
+            values = random.integers(1, 100 if kind == "large" else 4, size=shape)
+        return np.asarray(values, object if spec.datatype == "BYTES" else None).astype(spec.dtype)
+
+    def _mask(self, shape: Shape, kind: Kind) -> Array:
+        """Every row keeps a position: what a model gives for a row of padding is only noise."""
+        length, rows = shape[-1], (*shape[:-1], 1)
+        position = np.arange(length)
+        if kind == "holes":
+            kept = position == self._random.integers(max(length, 1), size=rows)
+            return np.asarray(kept | (self._random.random(shape) < 0.6))
+        right_padded = position < self._random.integers(1, max(length, 2), size=rows)
+        return right_padded if kind == "right padding" else right_padded[..., ::-1]
+
+
+def _table_sizes(graph: onnx.GraphProto) -> dict[str, int]:
+    """For each input that indexes a weight, as token ids do, the number of entries."""
+    weights = {weight.name: weight.dims for weight in graph.initializer}
+    origins = {value.name: value.name for value in graph.input}
+    sizes: dict[str, int] = {}
+    for node in graph.node:
+        if node.op_type in _PASSES_INDEXES and node.input[0] in origins:
+            origins[node.output[0]] = origins[node.input[0]]
+        elif node.op_type == "Gather" and node.input[0] in weights and node.input[1] in origins:
+            name = origins[node.input[1]]
+            size = max(1, weights[node.input[0]][walk.attribute(node, "axis", 0)])
+            sizes[name] = min(size, sizes.get(name, size))
+    return sizes

@@ -1,0 +1,143 @@
+"""Builds engines from the boldest down, and keeps the first that answers as the upload does."""
+
+import math
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnxruntime import GraphOptimizationLevel as Level
+
+from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.trial import Trials
+from tensorkiln.documents import (
+    MODEL_FILE,
+    WEIGHTS_FILE,
+    Candidate,
+    Device,
+    Pass,
+    Report,
+    Verification,
+)
+from tensorkiln.errors import VerificationFailed
+from tensorkiln.formats.onnx import Imported, walk
+from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.engine import Engine
+
+
+@dataclass(frozen=True)
+class Optimization:
+    name: str
+    level: Level
+    without: tuple[str, ...] = ()
+
+
+LADDER = (
+    Optimization("all", Level.ORT_ENABLE_ALL),
+    # The attention fusions assume right-padded masks. Their failure should not cost the rest.
+    Optimization(
+        "all but attention",
+        Level.ORT_ENABLE_ALL,
+        without=("AttentionFusion", "EmbedLayerNormFusion", "GroupQueryAttentionFusion"),
+    ),
+    Optimization("extended", Level.ORT_ENABLE_EXTENDED),
+    Optimization("basic", Level.ORT_ENABLE_BASIC),
+    Optimization("none", Level.ORT_DISABLE_ALL),
+)
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    imported: Imported
+    trials: Trials
+    device: Device
+    precision: str
+    report: Report
+    stage: Callable[[str], AbstractContextManager[None]]
+
+    def choose(self, boldest: str, folder: Path) -> tuple[str, Engine]:
+        """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
+        if self.trials.unverifiable:
+            self._record(error=None)
+            return "none", self.imported.reference
+        start = [optimization.name for optimization in LADDER].index(boldest)
+        for optimization in LADDER[start:]:
+            candidate = Candidate(
+                name=optimization.name, runtime=ort.NAME, precision=self.precision
+            )
+            self.report.candidates.append(candidate)
+            if engine := self._attempt(optimization, candidate, folder):
+                candidate.chosen = True
+                self._record(candidate.error)
+                self.report.passes.append(self._pass(optimization, folder))
+                return optimization.name, engine
+            shutil.rmtree(folder)
+        if self.device == "cuda":
+            raise VerificationFailed(
+                f"even unoptimized, the GPU gives other answers: {candidate.rejected}. "
+                "Upload with device=cpu"
+            )
+        self.trials.unverifiable = f"not even an unoptimized copy agrees: {candidate.rejected}"
+        return self.choose(boldest, folder)
+
+    def _attempt(
+        self, optimization: Optimization, candidate: Candidate, folder: Path
+    ) -> Engine | None:
+        cases = self.trials.cases
+        try:
+            with self.stage("optimize"):
+                self._write(optimization, folder)
+            with self.stage("verify"):
+                # Loaded from its files as the server will load it, not the session that wrote them.
+                engine = ort.OrtEngine(folder, self.device, self.imported.reference.threads)
+                results = [
+                    engine.run(case.inputs, spread=i % 2 == 1) for i, case in enumerate(cases)
+                ]
+                difference = worst_difference(results, [case.outputs for case in cases])
+        # However an optimization fails, the next one down may do.
+        except Exception as error:
+            candidate.rejected = ort.explain(error)
+            return None
+        candidate.error = difference.error if math.isfinite(difference.error) else None
+        if difference.acceptable:
+            return engine
+        pairs = zip(cases, results, strict=True)
+        wrong = (c for c, result in pairs if not worst_difference([result], [c.outputs]).acceptable)
+        candidate.rejected = str(difference) + next((f", on {case.label}" for case in wrong), "")
+        return None
+
+    def _write(self, optimization: Optimization, folder: Path) -> None:
+        folder.mkdir()
+        options = ort.session_options()
+        options.graph_optimization_level = optimization.level
+        options.optimized_model_filepath = str(folder / MODEL_FILE)
+        # Weights in a file of their own, packed as the kernels want them, load by being mapped.
+        entries = {"session.optimized_model_external_initializers_file_name": WEIGHTS_FILE}
+        if self.device == "cpu":
+            entries["session.save_external_prepacked_constant_initializers"] = "1"
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        source = self.imported.folder / MODEL_FILE
+        ort.open_session(source, self.device, options, disabled_optimizers=optimization.without)
+
+    def _pass(self, optimization: Optimization, folder: Path) -> Pass:
+        after = onnx.load(folder / MODEL_FILE, load_external_data=False)
+        return Pass(
+            name=f"{ort.NAME}: {optimization.name}",
+            nodes_before=len(list(walk.all_nodes(self.imported.model))),
+            nodes_after=len(list(walk.all_nodes(after))),
+        )
+
+    def _record(self, error: float | None) -> None:
+        trials = self.trials
+        cases = 0 if trials.unverifiable else len(trials.cases)
+        sources = {"samples": cases and trials.samples, "generated": cases > trials.samples}
+        self.report.verification = Verification(
+            reference="onnx",
+            inputs="+".join(name for name, used in sources.items() if used) or "none",
+            cases=cases,
+            error=error,
+            skipped=trials.unverifiable,
+        )

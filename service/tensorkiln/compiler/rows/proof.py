@@ -1,0 +1,112 @@
+"""The walk through the graph."""
+
+from dataclasses import replace
+
+import onnx
+
+from tensorkiln.compiler.rows import sizes
+from tensorkiln.compiler.rows.facts import ROWS, Coupled, Fact, Size
+from tensorkiln.compiler.rows.rules import RULES, Rule, sliced_shape
+from tensorkiln.compiler.rows.shaping import SHAPING
+from tensorkiln.compiler.rows.step import Step, constant_fact
+from tensorkiln.formats.onnx import walk
+from tensorkiln.tensors import FREE, Signature
+
+
+def prove_independent(model: onnx.ModelProto, signature: Signature) -> None:
+    """Raise `Coupled` unless row i of every output depends on row i of the inputs alone.
+
+    Optional inputs count as their defaults: a request that sends one is never merged.
+    """
+    facts = _given(model.graph, signature)
+    opsets = walk.opsets_of(model)
+    for node in model.graph.node:
+        try:
+            outputs = _follow(Step(node, opsets, facts))
+        except Coupled as reason:
+            raise Coupled(f"node {walk.describe(node)} {reason}") from None
+        except (LookupError, ValueError, TypeError):
+            raise Coupled(f"node {walk.describe(node)} has a form that no rule covers") from None
+        facts.update(zip(filter(None, node.output), outputs, strict=True))
+    for spec in signature.outputs:
+        if (facts[spec.name].shape or ())[:1] != (ROWS,):
+            raise Coupled(f"output {spec.name!r} does not have one row for each row of the inputs")
+
+
+def is_steady(model: onnx.ModelProto, signature: Signature) -> bool:
+    """Whether the shapes of the inputs fix the cost of a run, whatever their values."""
+    if any(spec.datatype == "BYTES" for spec in (*signature.inputs, *signature.outputs)):
+        return False
+    varying = {spec.name for spec in signature.inputs}
+    for node in model.graph.node:
+        if any(walk.subgraphs(node)):
+            return False
+        if node.op_type in ("Shape", "Size") or varying.isdisjoint(node.input):
+            continue
+        if node.op_type in SHAPING:
+            data_inputs: int | None = int(node.op_type != "ConstantOfShape")
+        elif rule := _rule_for(node):
+            data_inputs = rule.data_inputs
+        else:
+            return False
+        if data_inputs is not None and not varying.isdisjoint(node.input[data_inputs:]):
+            return False
+        varying.update(filter(None, node.output))
+    return True
+
+
+def _given(graph: onnx.GraphProto, signature: Signature) -> dict[str, Fact]:
+    facts = {weight.name: constant_fact(weight) for weight in graph.initializer}
+    for sparse in graph.sparse_initializer:
+        facts[sparse.values.name] = Fact(sparse.values.data_type, tuple(map(Size, sparse.dims)))
+    for spec in signature.required:
+        if not spec.shape or spec.shape[0] != FREE:
+            raise Coupled(f"input {spec.name!r} is {spec}, so it has no free first dimension")
+        # Sizes that share a name get a symbol each, since nothing makes a client keep them equal.
+        rest = (Size.unknown() if size == FREE else Size(size) for size in spec.shape[1:])
+        facts[spec.name] = Fact(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype), (ROWS, *rest))
+    for value in graph.input:
+        facts.setdefault(value.name, Fact(0, None))
+    return facts
+
+
+def _rule_for(node: onnx.NodeProto) -> Rule | None:
+    domain = walk.domain_of(node)
+    return RULES.get(f"{domain}:{node.op_type}" if domain else node.op_type)
+
+
+def _follow(step: Step) -> list[Fact]:
+    node = step.node
+    if (known := sizes.evaluate(step)) is not None:
+        return [known]
+    read = [step.facts[name] for name in walk.reads(node)]
+    has_rows = any(fact.axis is not None for fact in read)
+    # Only a shape argument, which comes last, may hold the number of rows.
+    takes_shape = node.op_type == "Resize" or (
+        node.op_type in SHAPING and node.op_type != "Flatten"
+    )
+    if any(fact.counts_rows for fact in (read[:-1] if takes_shape else read)):
+        raise Coupled("computes with the number of rows")
+
+    if not has_rows and not any(fact.counts_rows for fact in read):
+        return _shared(step)
+    if node.op_type in SHAPING:
+        return [SHAPING[node.op_type](step)]
+    if (rule := _rule_for(node)) is None:
+        raise Coupled("is not known to keep rows apart")
+    steering = node.input[rule.data_inputs :] if rule.data_inputs is not None else []
+    if any(step.facts[name].axis is not None for name in steering if name):
+        raise Coupled("is steered by the rows' values")
+    return rule.apply(step)
+
+
+def _shared(step: Step) -> list[Fact]:
+    """The outputs of a node that no row reaches. Their shapes matter only to what reads them."""
+    try:
+        if step.node.op_type in SHAPING:
+            return [SHAPING[step.node.op_type](step)]
+        if step.node.op_type == "Slice":
+            return [replace(step.inferred[0], shape=tuple(sliced_shape(step)))]
+    except Coupled:
+        pass
+    return step.inferred

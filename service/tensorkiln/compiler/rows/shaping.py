@@ -1,0 +1,87 @@
+"""Ops that are told their output's shape. Only these may be given the number of rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tensorkiln.compiler.rows.facts import ONE, ROWS, Coupled, Fact, Size, product
+from tensorkiln.compiler.rows.step import Step
+
+_REGROUPS = "regroups values across rows"
+
+
+def _target(step: Step) -> list[Size]:
+    shape = step.inputs[-1]
+    if shape.axis is not None:
+        raise Coupled("takes its shape from the rows' values")
+    if shape.values is not None:
+        return list(shape.values.flat)
+    if (length := shape.sizes[0].number if shape.sizes else None) is None:
+        raise Coupled("has a tensor of unknown rank")
+    return [Size.unknown() for _ in range(length)]
+
+
+def _shaped(like: Fact, shape: Sequence[Size], outer: Size = ONE) -> Fact:
+    if product(shape).symbols.count(ROWS.symbols[0]) > 1:
+        raise Coupled("pairs each row with every other")
+    return Fact(like.element_type, tuple(shape), outer)
+
+
+def regroup(data: Fact, shape: Sequence[Size]) -> Fact:
+    """The same elements in another shape. A row stays whole if what precedes it is unchanged."""
+    result = _shaped(data, shape)
+    old, new = data.axis, result.axis
+    if old is None and new is None:
+        return result
+    if old is None or new is None:
+        raise Coupled(_REGROUPS)
+    outer = (product(data.sizes[:old]) * data.outer).over(product(shape[:new]))
+    if outer is None or shape[new].over(outer * ROWS) is None:
+        raise Coupled(_REGROUPS)
+    return replace(result, outer=outer)
+
+
+def _reshape(step: Step) -> Fact:
+    data, shape = step.inputs[0], _target(step)
+    if not step.attribute("allowzero"):
+        shape = [data.sizes[axis] if size == Size(0) else size for axis, size in enumerate(shape)]
+    if Size(-1) in shape:
+        axis = shape.index(Size(-1))
+        others = product(shape[:axis] + shape[axis + 1 :])
+        rest = None if data.shape is None else product(data.shape).over(others)
+        shape[axis] = rest or Size.unknown()
+    return regroup(data, shape)
+
+
+def _flatten(step: Step) -> Fact:
+    data, axis = step.inputs[0], step.attribute("axis", 1)
+    return regroup(data, (product(data.sizes[:axis]), product(data.sizes[axis:])))
+
+
+def _expand(step: Step) -> Fact:
+    data, target = step.inputs[0], _target(step)
+    rank = max(data.rank, len(target))
+    own, wanted = ([ONE] * (rank - len(sizes)) + list(sizes) for sizes in (data.sizes, target))
+    return _shaped(data, list(map(broadcast_size, own, wanted)), data.outer)
+
+
+def broadcast_size(a: Size, b: Size) -> Size:
+    if a == b or ONE in (a, b):
+        return b if a == ONE else a
+    if a.has_rows or b.has_rows:
+        raise Coupled("lines the rows up with another dimension")
+    return next((size for size in (a, b) if not size.symbols), None) or Size.unknown()
+
+
+def _tile(step: Step) -> Fact:
+    data, repeats = step.inputs[0], _target(step)
+    outer = data.outer if data.axis is None else repeats[data.axis] * data.outer
+    return _shaped(data, [a * b for a, b in zip(data.sizes, repeats, strict=True)], outer)
+
+
+SHAPING: dict[str, Callable[[Step], Fact]] = {
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Expand": _expand,
+    "Tile": _tile,
+    "ConstantOfShape": lambda step: _shaped(step.inferred[0], _target(step)),
+}

@@ -1,0 +1,180 @@
+"""The records that pass between the API, the store and the compiler.
+
+They are stored as JSON, so a field may be added with a default but not renamed or removed
+without a migration.
+"""
+
+import hashlib
+import json
+import re
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, Field, field_validator
+
+from tensorkiln.errors import InvalidRequest
+from tensorkiln.tensors import DTYPES, Signature, TensorSpec
+
+State: TypeAlias = Literal["queued", "compiling", "ready", "failed"]
+Device: TypeAlias = Literal["cpu", "cuda"]
+Files: TypeAlias = dict[str, str]
+"""File name to the SHA-256 of its blob."""
+
+# The only files that a portable model or an engine consists of.
+MODEL_FILE, WEIGHTS_FILE, WARMUP_FILE = "model.onnx", "weights.bin", "warmup.npz"
+
+
+def check_name(name: str) -> str:
+    if name == "stats":
+        raise InvalidRequest("the model name 'stats' is reserved; choose another")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", name):
+        raise InvalidRequest(
+            f"{name[:140]!r} is not a model name: use 1 to 128 letters, digits, '.', '_' or '-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class Options(BaseModel, frozen=True, extra="forbid"):
+    """How an upload is to be compiled and served."""
+
+    promote: bool = Field(True, description="False: answer only when asked for by number")
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    optimize: Literal["none", "basic", "all"] = "all"
+    batching: Literal["auto", "off"] = "auto"
+    input: list[str] = Field(
+        [], description="NAME:DATATYPE:-1x3x224x224 states or narrows an input"
+    )
+    output: list[str] = Field([], description="Serve these tensors, from anywhere in the graph")
+
+    @field_validator("input")
+    @classmethod
+    def _readable_inputs(cls, texts: list[str]) -> list[str]:
+        _no_repeats([_input_spec(text).name for text in texts])
+        return texts
+
+    @field_validator("output")
+    @classmethod
+    def _distinct_outputs(cls, names: list[str]) -> list[str]:
+        _no_repeats(names)
+        return names
+
+    def stated_inputs(self) -> list[TensorSpec]:
+        return [_input_spec(text) for text in self.input]
+
+
+def _input_spec(text: str) -> TensorSpec:
+    size = r"(?:-1|[0-9]{1,18})"
+    match = re.fullmatch(rf"(.+):(\w+):({size}(?:x{size})*)?", text)
+    if not match:
+        raise ValueError(f"{text!r} is not NAME:DATATYPE:SHAPE, as in image:FP32:-1x3x224x224")
+    name, datatype, shape = match.groups()
+    if datatype not in DTYPES:
+        raise ValueError(f"{datatype!r} is not a datatype; use one of {', '.join(DTYPES)}")
+    sizes = tuple(map(int, shape.split("x"))) if shape else ()
+    return TensorSpec(name=name, datatype=datatype, shape=sizes)
+
+
+def _no_repeats(names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"{name!r} is given twice")
+
+
+class Part(BaseModel, frozen=True):
+    """One uploaded file."""
+
+    role: Literal["model", "samples"]
+    filename: str
+    sha256: str
+    size: int
+
+
+def recipe_of(parts: list[Part], options: Options) -> str:
+    """All that an engine depends on besides its target: equal recipes share one engine."""
+    # File names matter only to tell several model parts apart.
+    named = sum(part.role == "model" for part in parts) > 1
+    contents = sorted(
+        (part.role, part.filename if named and part.role == "model" else "", part.sha256)
+        for part in parts
+    )
+    # Defaults are left out, so that adding an option does not change the stored recipes.
+    return digest_of([contents, options.model_dump(exclude={"promote"}, exclude_defaults=True)])
+
+
+class Problem(BaseModel):
+    error: str
+    code: str
+
+
+class Stage(BaseModel):
+    name: str
+    seconds: float
+
+
+class Pass(BaseModel):
+    name: str
+    nodes_before: int
+    nodes_after: int
+
+
+class Verification(BaseModel):
+    reference: str
+    inputs: str
+    """`generated`, `samples`, `samples+generated` or `none`."""
+    cases: int
+    error: float | None
+    skipped: str | None = None
+    """Why nothing could be compared, in which case nothing was optimized."""
+
+
+class Candidate(BaseModel):
+    name: str
+    runtime: str
+    precision: str
+    items_per_second: float | None = None
+    error: float | None = None
+    chosen: bool = False
+    rejected: str | None = None
+
+
+class Report(BaseModel):
+    stages: list[Stage] = []
+    passes: list[Pass] = []
+    verification: Verification | None = None
+    candidates: list[Candidate] = []
+    confinement: list[str] = []
+
+
+class EngineInfo(BaseModel, frozen=True):
+    runtime: str
+    provider: str
+    device: Device
+    precision: str
+    optimization: str
+    batching: bool
+    batching_reason: str
+    steady: bool = False
+    """The cost of a run depends on the shapes of its inputs alone."""
+    parallel: bool = True
+    """A run is long enough to gain from several threads."""
+
+
+class Portable(BaseModel):
+    """The validated, unoptimized ONNX form of an upload. It runs on any machine."""
+
+    format: str
+    signature: Signature
+    precision: str
+    files: Files = {}
+
+
+class Build(BaseModel):
+    """An engine made from a portable model for one target."""
+
+    engine: EngineInfo
+    report: Report
+    files: Files = {}

@@ -1,0 +1,99 @@
+"""Every failure that a client can see, each with its code and HTTP status."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class KilnError(Exception):
+    """The message says what is wrong, where, and what to do."""
+
+    status: ClassVar[int] = 500
+    code: ClassVar[str] = "internal"
+
+    def document(self) -> dict[str, str]:
+        return {"error": str(self), "code": self.code}
+
+
+class InvalidRequest(KilnError):
+    status, code = 400, "invalid_request"
+
+
+class InvalidTensor(KilnError):
+    status, code = 400, "invalid_tensor"
+
+
+class InferenceFailed(KilnError):
+    status, code = 400, "inference_failed"
+
+
+class Unauthenticated(KilnError):
+    status, code = 401, "unauthenticated"
+
+
+class Forbidden(KilnError):
+    status, code = 403, "forbidden"
+
+
+class NotFound(KilnError):
+    status, code = 404, "not_found"
+
+
+class TooLarge(KilnError):
+    status, code = 413, "too_large"
+
+
+class NotReady(KilnError):
+    status, code = 503, "not_ready"
+
+
+class StorageFull(KilnError):
+    status, code = 507, "storage_full"
+
+
+class CompileError(KilnError):
+    """A reason why an upload cannot be served."""
+
+    status = 422
+
+
+class UnknownFormat(CompileError):
+    code = "unknown_format"
+
+
+class InvalidModel(CompileError):
+    code = "invalid_model"
+
+
+class GraphCycle(CompileError):
+    code = "graph_cycle"
+
+
+class MissingInput(CompileError):
+    code = "missing_input"
+
+
+class UnsupportedOp(CompileError):
+    code = "unsupported_op"
+
+
+class UnsafeModel(CompileError):
+    code = "unsafe_model"
+
+
+class VerificationFailed(CompileError):
+    code = "verification_failed"
+
+
+class DeviceUnavailable(CompileError):
+    code = "device_unavailable"
+
+
+class CompileLimit(CompileError):
+    code = "compile_limit"
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Quote names for a message, without letting a huge model make a huge message."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more or "none"

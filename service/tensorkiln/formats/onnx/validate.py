@@ -1,0 +1,74 @@
+"""Refuses graphs that cannot or must not run, naming the nodes at fault.
+
+Conflicts of type and shape are left to the runtime, which is the judge of what it can run and
+names the nodes too. `onnx.checker` would refuse models that run well.
+"""
+
+from collections.abc import Set
+from functools import cache
+
+import onnx
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+from tensorkiln.errors import InvalidModel, MissingInput, UnsafeModel, UnsupportedOp
+from tensorkiln.formats.onnx import walk
+from tensorkiln.graph.checks import Node, execution_order
+
+
+def refuse_embedded_engines(model: onnx.ModelProto) -> None:
+    for node in walk.all_nodes(model):
+        if node.op_type == "EPContext":
+            raise UnsafeModel(
+                f"node {walk.describe(node)} carries a precompiled engine, which cannot be "
+                "checked; upload the model that it was compiled from"
+            )
+    # ONNX Runtime can be told to read session options, output paths among them, from this key.
+    walk.keep_only(model.metadata_props, (p for p in model.metadata_props if p.key != "ort_config"))
+
+
+def check_structure(model: onnx.ModelProto) -> None:
+    """Also puts the nodes in an order that can run."""
+    if not model.opset_import:
+        raise InvalidModel(
+            "the model does not say which opset it is written in; in ONNX text, begin with "
+            '<ir_version: 10, opset_import: ["" : 21]>'
+        )
+    _sort(model.graph, outer=frozenset())
+
+
+def _sort(graph: onnx.GraphProto, outer: Set[str]) -> None:
+    given = outer | walk.given_names(graph)
+    defined = given | {name for node in graph.node for name in node.output}
+    for node in graph.node:
+        own = {name for body in walk.subgraphs(node) for n in body.node for name in n.output}
+        for body in walk.subgraphs(node):
+            # A body may reuse a name of the graph around it.
+            _sort(body, defined - own)
+    nodes = [
+        Node(node.name, node.op_type, walk.reads(node), [name for name in node.output if name])
+        for node in graph.node
+    ]
+    order = execution_order(nodes, given)
+    if order != sorted(order):
+        walk.keep_only(graph.node, (graph.node[index] for index in order))
+    for output in graph.output:
+        if output.name not in defined:
+            raise MissingInput(f"no node computes {output.name!r}, an output of {graph.name!r}")
+
+
+@cache
+def known_ops() -> frozenset[tuple[str, str]]:
+    schemas = [*get_all_operator_schema(), *onnx.defs.get_all_schemas_with_history()]
+    # The runtime has the schemas of ONNX's training ops, but nothing to run them with.
+    return frozenset((op.domain, op.name) for op in schemas if "training" not in op.domain)
+
+
+def check_ops(model: onnx.ModelProto) -> None:
+    known = known_ops() | {(function.domain, function.name) for function in model.functions}
+    unknown = [n for n in walk.all_nodes(model) if (walk.domain_of(n), n.op_type) not in known]
+    if unknown:
+        named = [f"{n.name!r} uses {n.domain or 'ai.onnx'}::{n.op_type}" for n in unknown[:10]]
+        raise UnsupportedOp(
+            f"ONNX Runtime does not have every op of this model: node {', '.join(named)}. "
+            "Export it with standard ops, or cut those nodes off with output="
+        )

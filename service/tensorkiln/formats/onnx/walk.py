@@ -1,0 +1,84 @@
+"""Ways through an ONNX model that miss none of its corners."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+from google.protobuf.message import Message
+
+
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
+def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in model.opset_import}
+
+
+def describe(node: onnx.NodeProto) -> str:
+    return f"{node.name!r} ({node.op_type})"
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    values = (onnx.helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(values, default)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for each in node.attribute:
+        if each.HasField("g"):
+            yield each.g
+        yield from each.graphs
+
+
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested(graph.node)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of control-flow bodies and functions too."""
+    yield from nested(model.graph.node)
+    for function in model.functions:
+        yield from nested(function.node)
+
+
+def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """By reflection, so that a place that a later ONNX adds is not overlooked."""
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for child in [value] if isinstance(value, Message) else value:
+                if isinstance(child, onnx.TensorProto):
+                    yield child
+                elif not isinstance(child, onnx.ValueInfoProto):
+                    yield from all_tensors(child)
+
+
+def weight_names(graph: onnx.GraphProto) -> set[str]:
+    sparse = (each.values for each in graph.sparse_initializer)
+    return {tensor.name for tensor in (*graph.initializer, *sparse)}
+
+
+def given_names(graph: onnx.GraphProto) -> set[str]:
+    return weight_names(graph) | {value.name for value in graph.input}
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and whatever its bodies take from the graph around them."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        local = given_names(graph).union(*(inner.output for inner in graph.node))
+        used = [name for inner in graph.node for name in reads(inner)]
+        names += [
+            name for name in (*used, *(out.name for out in graph.output)) if name not in local
+        ]
+    return names
+
+
+def keep_only(field: Any, items: Iterable[Message]) -> None:
+    """Replace a repeated field's content, also by a choice from that same content."""
+    chosen = list(items)
+    del field[:]
+    field.extend(chosen)

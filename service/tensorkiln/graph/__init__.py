@@ -1,0 +1,1 @@
+"""Graphs as any format has them: nodes joined by named tensors."""

@@ -1,0 +1,1 @@
+"""Codecs between request bytes and arrays."""

@@ -1,0 +1,1 @@
+"""Engines: the things that run a model."""

@@ -1,0 +1,110 @@
+"""The ONNX Runtime engine."""
+
+import ctypes
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
+from tensorkiln.errors import DeviceUnavailable, InferenceFailed
+from tensorkiln.tensors import DTYPES, Array, Tensors
+
+NAME = "onnxruntime"
+PROVIDERS: dict[Device, str] = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+_BF16 = DTYPES["BF16"]
+_ONNX_BFLOAT16 = 16
+_FATAL_ONLY = 4
+
+ort.set_default_logger_severity(_FATAL_ONLY)
+
+
+def session_options(threads: int = 1) -> Any:
+    options = ort.SessionOptions()
+    # Whatever is loaded runs as it was verified; only the compiler turns this up.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    # Failures reach the client as errors. Logging them too would let a client flood the log.
+    options.log_severity_level = _FATAL_ONLY
+    # Threads may spin within a run, but not once it is over.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def open_session(model: Path | bytes, device: Device, options: Any, **more: Any) -> Any:
+    """A session on exactly this device: left alone, ONNX Runtime falls back to the CPU."""
+    providers: list[Any] = [PROVIDERS["cpu"]]
+    if device == "cuda":
+        _load_cuda_libraries()
+        providers.insert(0, (PROVIDERS["cuda"], {"use_tf32": "0"}))
+    session = ort.InferenceSession(model, options, providers, enable_fallback=0, **more)
+    if session.get_providers()[0] != PROVIDERS[device]:
+        raise DeviceUnavailable("ONNX Runtime could not start its CUDA provider")
+    return session
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    ort.preload_dlls()
+
+
+def explain(error: Exception) -> str:
+    """ONNX Runtime's message, without file paths and C++ signatures."""
+    text = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
+    )
+    text = re.sub(
+        r"\S+\.(?:cc|h|cu|cpp):\d+ (?:.*?::.*?\)(?: const)?(?: \[with .*?\])?|\w+) ", "", text
+    )
+    return " ".join(text.split())[:2000]
+
+
+class OrtEngine:
+    def __init__(self, folder: Path, device: Device, threads: int = 1) -> None:
+        model = folder / MODEL_FILE
+        self.threads = threads = threads if device == "cpu" else 1
+        self.session = self._narrow = open_session(model, device, session_options(threads))
+        # Under load, one thread for each run is fastest. A second session costs little only when
+        # the weights are in a file of their own, which both sessions map.
+        if threads > 1 and (folder / WEIGHTS_FILE).exists():
+            self._narrow = open_session(model, device, session_options())
+        self._outputs = [output.name for output in self.session.get_outputs()]
+        ends = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
+        self._takes_bf16 = any("bfloat16" in end.type for end in ends)
+        self._gives_bf16 = any("bfloat16" in end.type for end in self.session.get_outputs())
+
+    def run(self, inputs: Tensors, *, spread: bool = False, options: Any = None) -> Tensors:
+        session = self.session if spread else self._narrow
+        try:
+            # ONNX Runtime converts no bfloat16 to or from NumPy, so those go as raw memory.
+            if self._gives_bf16:
+                feed = {name: _to_value(array) for name, array in inputs.items()}
+                results = map(_to_array, session.run_with_ort_values(self._outputs, feed, options))
+            elif self._takes_bf16:
+                feed = {name: _to_value(a) if a.dtype == _BF16 else a for name, a in inputs.items()}
+                results = session.run(self._outputs, feed, options)
+            else:
+                results = session.run(self._outputs, inputs, options)
+            return dict(zip(self._outputs, results, strict=True))
+        # Its exception classes share no base but this one.
+        except Exception as error:
+            raise InferenceFailed(f"the model rejected these inputs: {explain(error)}") from None
+
+
+def _to_value(array: Array) -> Any:
+    if array.dtype == _BF16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
+            array.view(np.uint16), _ONNX_BFLOAT16
+        )
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_array(value: Any) -> Array:
+    if value.element_type() != _ONNX_BFLOAT16:
+        return np.array(value.numpy())
+    memory = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(memory, _BF16).reshape(value.shape())

@@ -1,0 +1,1 @@
+"""Runs a named entry point in a disposable, confined child process."""

@@ -1,0 +1,114 @@
+"""Takes rights away from the calling process, for good.
+
+Call it while there is one thread: a thread that already runs would escape Landlock.
+"""
+
+import errno
+import os
+import resource
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+if sys.platform == "linux":
+    import landlock
+
+    # The import fails where the system has no libseccomp.
+    with suppress(RuntimeError):
+        import pyseccomp
+
+_SYSTEM_READS = (
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/locale"),
+    *("/etc/ld.so.cache", "/dev/null", "/dev/urandom"),
+    *("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system"),
+)
+_GPU_READS = ("/sys", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/usr/local/cuda")
+
+_DENIED_CALLS = (
+    # Other processes.
+    *("fork", "vfork", "execve", "execveat", "ptrace", "process_vm_readv", "process_vm_writev"),
+    *("tkill", "pidfd_open", "pidfd_getfd", "pidfd_send_signal", "setsid", "setpgid"),
+    *("shmget", "shmat", "msgget", "msgsnd", "msgrcv", "semget", "mq_open"),
+    # Changes to files that Landlock does not cover.
+    *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat"),
+    *("setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr"),
+    *("truncate", "utime", "utimes", "futimesat", "utimensat"),
+    # Ways round this filter, and what is left of root's powers.
+    *("io_uring_setup", "bpf", "perf_event_open", "userfaultfd", "open_by_handle_at", "setrlimit"),
+    *("unshare", "setns", "mount", "umount2", "fsopen", "open_tree", "pivot_root", "chroot"),
+    *("keyctl", "add_key", "request_key", "init_module", "finit_module", "delete_module"),
+    *("reboot", "kexec_load", "kexec_file_load", "swapon", "swapoff", "syslog", "iopl", "ioperm"),
+    *("settimeofday", "clock_settime", "clock_adjtime", "adjtimex", "sethostname"),
+)
+_SIGNAL_CALLS = ("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+_CLONE_THREAD = 0x10000
+
+
+def confine(readable: Path, writable: Path, *, memory: int, gpu: bool) -> list[str]:
+    """Return the mechanisms that this system could apply."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform != "linux":
+        return []
+    resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    applied = ["rlimit"]
+    if _limit_files(readable, writable, gpu):
+        applied.append("landlock")
+    if "pyseccomp" in sys.modules:
+        _limit_calls(gpu)
+        applied.append("seccomp")
+    return applied
+
+
+def _limit_files(readable: Path, writable: Path, gpu: bool) -> bool:
+    try:
+        rules = landlock.Ruleset()
+    except landlock.LandlockError:
+        return False
+    access = landlock.FSAccess
+
+    def allow(rights: int, *paths: str | Path) -> None:
+        for path in map(Path, paths):
+            if path.exists():
+                rules.allow(path, rules=rights if path.is_dir() else rights & access.all_file())
+
+    read = access.READ_FILE | access.READ_DIR
+    libraries = [
+        path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path[:1] == "/"
+    ]
+    allow(read, readable, *sys.path, Path(sys.base_prefix, "lib"), *libraries, *_SYSTEM_READS)
+    write = access.WRITE_FILE | access.MAKE_REG | access.MAKE_DIR | access.TRUNCATE | access.REFER
+    allow((read | write | access.REMOVE_FILE | access.REMOVE_DIR) & access.all(), writable)
+    if gpu:
+        allow(read, *_GPU_READS, *Path("/proc/driver").glob("nvidia*"))
+        devices = (*Path("/dev").glob("nvidia*"), Path("/dev/dxg"), Path("/proc/self/task"))
+        allow((access.all_file() & ~access.EXECUTE) | access.READ_DIR, *devices)
+    rules.apply()
+    return True
+
+
+def _limit_calls(gpu: bool) -> None:
+    calls = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+
+    def deny(name: str, *when: object, error: int = errno.EPERM) -> None:
+        # A call that this libseccomp has never heard of has no number to match.
+        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) != -1:
+            calls.add_rule(pyseccomp.ERRNO(error), name, *when)
+
+    for name in _DENIED_CALLS:
+        deny(name)
+    for name in _SIGNAL_CALLS:
+        deny(name, pyseccomp.Arg(0, pyseccomp.NE, os.getpid()))
+    deny("prlimit64", pyseccomp.Arg(2, pyseccomp.NE, 0))
+    # Threads yes, processes no. The flags of clone3 are out of reach, so libc is sent to clone.
+    deny("clone", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, 0))
+    deny("clone3", error=errno.ENOSYS)
+    if gpu:
+        # The CUDA driver must open a Unix socket, but gets by without connecting it.
+        deny("socket", pyseccomp.Arg(0, pyseccomp.NE, socket.AF_UNIX))
+        for name in ("connect", "sendto", "sendmsg", "sendmmsg"):
+            deny(name, error=errno.ENOENT)
+    else:
+        for name in ("socket", "socketpair", "memfd_create"):
+            deny(name)
+    calls.load()

@@ -1,0 +1,35 @@
+"""What an operator can set. Each field is a flag, and `TENSORKILN_<FIELD>` in the environment."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import ByteSize, DirectoryPath, Field, StringConstraints
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tensorkiln import machine
+
+# Printable ASCII without spaces: anything else would not survive a trip in a header.
+Key = Annotated[str, StringConstraints(pattern=r"^[!-~]+$")]
+
+
+class WorkerSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TENSORKILN_", env_ignore_empty=True, frozen=True)
+
+    data_dir: Path = Field(Path(".tensorkiln"), description="where uploads and engines are kept")
+    max_upload: ByteSize = Field(ByteSize(8 << 30), description="largest upload, also unpacked")
+    compile_timeout: float = Field(900, gt=0, description="seconds that one compile may take")
+    compile_memory: ByteSize = Field(
+        default_factory=lambda: ByteSize(machine.memory_bytes() * 3 // 4),
+        description="memory that one compile may take (default: 3/4 of the machine's)",
+    )
+
+
+class Settings(WorkerSettings):
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    models: DirectoryPath | None = Field(None, description="a folder of models to load at start")
+    workers: int = Field(1, ge=1, description="number of API processes")
+    no_compile: bool = Field(False, description="leave compiling to `tensorkiln worker`")
+    api_key: Key | None = Field(None, repr=False, description="allows inference and metadata")
+    admin_key: Key | None = Field(None, repr=False, description="allows everything")
+    max_request: ByteSize = Field(ByteSize(256 << 20), description="largest inference request")

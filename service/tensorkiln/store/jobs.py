@@ -1,0 +1,123 @@
+"""The compile queue. A worker holds a job under a lease, and only the holder can finish it."""
+
+import time
+import uuid
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from tensorkiln.documents import Build, Portable, Problem
+from tensorkiln.store.blobs import Blobs, Staged
+from tensorkiln.store.catalog import Version, is_version, select_versions
+from tensorkiln.store.database import Database
+from tensorkiln.store.schema import builds, jobs, models, portables, versions
+
+LEASE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Job:
+    lease: str
+    target: str
+    attempts: int
+    version: Version
+
+
+class Jobs:
+    def __init__(self, database: Database, blobs: Blobs) -> None:
+        self._database = database
+        self._blobs = blobs
+
+    def claim(self, target: str) -> Job | None:
+        """Take the oldest job that nobody holds and that this target can do."""
+        suits = jobs.c.target.is_(None) | (jobs.c.target == target)
+        while True:
+            free = jobs.c.lease_ends < time.time()
+            # An idle worker only reads.
+            with self._database.read() as connection:
+                query = jobs.select().where(free, suits).order_by(jobs.c.id).limit(1)
+                row = connection.execute(query).first()
+            if row is None:
+                return None
+            lease, attempts = uuid.uuid4().hex, row.attempts + 1
+            unchanged = sa.and_(
+                *(column == value for column, value in zip(jobs.c, row, strict=True))
+            )
+            take = jobs.update().where(unchanged)
+            take = take.values(lease=lease, lease_ends=_lease_end(), attempts=attempts)
+            this = is_version(row.name, row.number)
+            with self._database.write() as connection:
+                if connection.execute(take).rowcount:
+                    queued = versions.update().where(this, versions.c.state == "queued")
+                    connection.execute(queued.values(state="compiling"))
+                    return Job(lease, target, attempts, *select_versions(connection, target, this))
+
+    def renew(self, job: Job) -> bool:
+        """False when the job has gone to another worker, or its version was deleted."""
+        with self._database.write() as connection:
+            renewal = jobs.update().where(_held(job)).values(lease_ends=_lease_end())
+            return connection.execute(renewal).rowcount > 0
+
+    def release(self, job: Job) -> None:
+        """Hand a job back without counting the attempt."""
+        with self._database.change(models.c.name == job.version.name) as connection:
+            release = jobs.update().where(_held(job))
+            connection.execute(release.values(lease=None, lease_ends=0, attempts=job.attempts - 1))
+
+    def publish(self, job: Job, portable: Portable, build: Build, files: list[Staged]) -> None:
+        recipe = job.version.recipe
+        with self._database.change(_sharing(recipe)) as connection:
+            if _finish(connection, job, state="ready", format=portable.format, cached=False):
+                self._blobs.keep(files)
+                _put(connection, portables, portable, recipe=recipe)
+                _put(connection, builds, build, recipe=recipe, target=job.target)
+
+    def reuse(self, job: Job, portable: Portable) -> None:
+        """Finish with the engine that the cache holds."""
+        with self._database.change(models.c.name == job.version.name) as connection:
+            _finish(connection, job, state="ready", format=portable.format, cached=True)
+
+    def fail(self, job: Job, problem: Problem, format: str | None) -> None:
+        with self._database.change(models.c.name == job.version.name) as connection:
+            if job.version.state == "ready":
+                # A failed rebuild never demotes a version: its portable form keeps serving.
+                connection.execute(jobs.delete().where(_held(job)))
+            else:
+                _finish(connection, job, state="failed", format=format, error=problem.model_dump())
+
+    def rebuild(self, version: Version, target: str) -> None:
+        """Forget the version's engine for this target, and queue a job to make it anew."""
+        key = (builds.c.recipe == version.recipe) & (builds.c.target == target)
+        job = {"name": version.name, "number": version.number, "target": target}
+        with self._database.change(_sharing(version.recipe)) as connection:
+            connection.execute(builds.delete().where(key))
+            exists = connection.execute(
+                versions.select().where(is_version(version.name, version.number))
+            ).first()
+            if exists and not connection.execute(jobs.select().filter_by(**job)).first():
+                connection.execute(jobs.insert().values(**job, lease_ends=0, attempts=0))
+
+
+def _lease_end() -> float:
+    return time.time() + LEASE_SECONDS
+
+
+def _held(job: Job) -> sa.ColumnElement[bool]:
+    return jobs.c.lease == job.lease
+
+
+def _sharing(recipe: str) -> sa.ColumnElement[bool]:
+    return models.c.name.in_(sa.select(versions.c.name).where(versions.c.recipe == recipe))
+
+
+def _finish(connection: sa.Connection, job: Job, **outcome: object) -> bool:
+    if not connection.execute(jobs.delete().where(_held(job))).rowcount:
+        return False
+    this = is_version(job.version.name, job.version.number)
+    connection.execute(versions.update().where(this).values(**outcome))
+    return True
+
+
+def _put(connection: sa.Connection, table: sa.Table, record: Portable | Build, **key: str) -> None:
+    connection.execute(table.delete().filter_by(**key))
+    connection.execute(table.insert().values(**key, document=record.model_dump(mode="json")))
