@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 _API, _WORKER = "tensorkiln.api.server:run_api", "tensorkiln.worker:run_worker"
 _STOP_SECONDS = 25
 _RESTART_SECONDS = 1
+# By default glibc hands large blocks back at once, and every large request then pays more to fault
+# its pages in again than to be parsed.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
 
 def configure_logging() -> None:
@@ -41,6 +44,7 @@ def serve(settings: Settings) -> None:
     settings = with_admin_key(settings, address)
     starting = load_folder(Store(settings.data_dir), settings.models) if settings.models else []
 
+    os.environ.update(_MALLOC | dict(os.environ))
     children = [_Child(_API, settings, listener, starting) for _ in range(settings.workers)]
     if not settings.no_compile:
         children.append(_Child(_WORKER, settings))

@@ -22,7 +22,7 @@ from tensorkiln.documents import (
     Verification,
 )
 from tensorkiln.errors import VerificationFailed
-from tensorkiln.formats.onnx import Imported, walk
+from tensorkiln.formats.onnx import Imported, walk, weights
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.engine import Engine
 
@@ -121,6 +121,7 @@ class Optimizer:
             options.add_session_config_entry(key, value)
         source = self.imported.folder / MODEL_FILE
         ort.open_session(source, self.device, options, disabled_optimizers=optimization.without)
+        weights.inline_bodies(folder)
 
     def _pass(self, optimization: Optimization, folder: Path) -> Pass:
         after = onnx.load(folder / MODEL_FILE, load_external_data=False)

@@ -119,6 +119,10 @@ def wide_dtype(datatype: str) -> np.dtype[Any]:
     return np.dtype("d" if datatype in FLOATS else "Q" if datatype == "UINT64" else "q")
 
 
+def is_finite(array: Array) -> bool:
+    return DATATYPES[array.dtype] not in FLOATS or bool(np.isfinite(array).all())
+
+
 def to_json(array: Array) -> Any:
     """The flat values as orjson takes them. It writes null for those that are not finite."""
     if array.dtype.kind == "O":
@@ -129,7 +133,7 @@ def to_json(array: Array) -> Any:
 def to_json_with_non_finite(array: Array) -> Any:
     """The same, with NaN and Infinity written bare, as Triton and Python do."""
     flat = to_json(array)
-    if DATATYPES[array.dtype] not in FLOATS:
+    if is_finite(array):
         return flat
     pieces = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY).split(b"null")
     words = [json.dumps(value).encode() for value in flat[~np.isfinite(flat)].tolist()]

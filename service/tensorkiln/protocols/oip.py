@@ -8,7 +8,12 @@ from msgspec import UNSET
 
 from tensorkiln.errors import InvalidRequest, InvalidTensor, listing
 from tensorkiln.protocols.binary_tensors import from_binary, to_binary
-from tensorkiln.protocols.json_tensors import TensorReader, to_json, to_json_with_non_finite
+from tensorkiln.protocols.json_tensors import (
+    TensorReader,
+    is_finite,
+    to_json,
+    to_json_with_non_finite,
+)
 from tensorkiln.protocols.oip_request import Request, TensorParameters, parse_request
 from tensorkiln.tensors import Shape, Signature, Tensors, TensorSpec
 
@@ -20,6 +25,7 @@ Encoded: TypeAlias = tuple[bytes, int | None]
 """A body, and the length of its JSON if binary data follows that."""
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
+_LONG_REPLY = 4096
 
 
 class OipCodec:
@@ -90,7 +96,12 @@ class OipCodec:
             reply["id"] = request_id
 
         text = orjson.dumps(reply, option=_NUMPY)
-        if b"null" in text:
+        # In a long reply it is quicker to look at the numbers than at their text.
+        if (
+            b"null" in text
+            if len(text) < _LONG_REPLY
+            else not all(map(is_finite, tensors.values()))
+        ):
             for output in outputs:
                 if "data" in output:
                     output["data"] = to_json_with_non_finite(tensors[output["name"]])

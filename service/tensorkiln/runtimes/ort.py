@@ -60,6 +60,7 @@ def explain(error: Exception) -> str:
     text = re.sub(
         r"\S+\.(?:cc|h|cu|cpp):\d+ (?:.*?::.*?\)(?: const)?(?: \[with .*?\])?|\w+) ", "", text
     )
+    text = re.sub(r"/\S*/scratch/\S*/", "", text)
     return " ".join(text.split())[:2000]
 
 

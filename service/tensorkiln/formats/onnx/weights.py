@@ -6,6 +6,7 @@ no path that a user wrote is ever opened.
 
 import math
 import posixpath
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,15 +41,35 @@ def save(model: onnx.ModelProto, source: Path, folder: Path) -> None:
     whole = onnx.ModelProto()
     whole.CopyFrom(model)
     if weights.stat().st_size + model.ByteSize() < _FITS_ONE_FILE:
-        with weights.open("rb") as file:
-            for tensor in all_tensors(whole):
-                if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                    place = {entry.key: entry.value for entry in tensor.external_data}
-                    file.seek(int(place["offset"]))
-                    _inline(tensor, file.read(int(place["length"])))
+        _read_back(all_tensors(whole), weights)
     else:
+        _read_back(_in_bodies(whole), weights)
         weights.rename(folder / WEIGHTS_FILE)
     (folder / MODEL_FILE).write_bytes(whole.SerializeToString())
+
+
+def inline_bodies(folder: Path) -> None:
+    """Put the weights of a saved model's control-flow bodies back into its graph.
+
+    For those alone ONNX refuses a file with several hard links, and the server loads by one.
+    """
+    model = onnx.load(folder / MODEL_FILE, load_external_data=False)
+    if _read_back(_in_bodies(model), folder / WEIGHTS_FILE):
+        (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+
+
+def _in_bodies(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (tensor for node in model.graph.node for tensor in all_tensors(node))
+
+
+def _read_back(tensors: Iterable[onnx.TensorProto], weights: Path) -> bool:
+    external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
+    for tensor in external:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        with weights.open("rb") as file:
+            file.seek(int(place["offset"]))
+            _inline(tensor, file.read(int(place["length"])))
+    return bool(external)
 
 
 def _take_external(

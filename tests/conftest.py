@@ -1,0 +1,46 @@
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.server import Server
+
+pytest.register_assert_rewrite("tests.networks")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One server with default settings, for every test that does not disturb it."""
+    shared = Server(tmp_path_factory.mktemp("server"))
+    yield shared
+    shared.stop()
+    assert "Traceback" not in shared.log, shared.log
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts servers of the test's own, all on one data folder."""
+    with ExitStack() as stack:
+
+        def start_server(*flags, **options):
+            own = Server(tmp_path, *flags, **options)
+            stack.callback(own.stop)
+            return own
+
+        yield start_server
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    try:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except OSError as error:
+        pytest.skip(f"MiniLM cannot be downloaded: {error}")

@@ -1,0 +1,173 @@
+"""A caller's answer never depends on another caller's data."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from tensorkiln.compiler.batching import check_by_running
+from tensorkiln.compiler.rows import Coupled
+from tensorkiln.compiler.trial import Case
+from tensorkiln.documents import EngineInfo
+from tensorkiln.errors import InferenceFailed
+from tensorkiln.serving.batcher import Batcher
+from tensorkiln.serving.scheduler import Scheduler
+from tensorkiln.tensors import Signature, TensorSpec
+from tests.networks import assert_close, floats, mlp, model, reference
+from tests.sockets import all_at_once
+
+WEIGHTS = {
+    "zero": np.int64(0),
+    "one": np.int64(1),
+    "at0": [0],
+    "at1": [1],
+    "two": [2],
+    "four": [4],
+    "rest": [-1],
+    "far": [2**62],
+    "back": [-(2**62)],
+    "pairs": [-1, 2],
+    "fours": [-1, 4],
+    "across": [4, -1],
+    "big": np.float32(1e6),
+    "w": (4, 4),
+    "lstm_w": (1, 12, 2),
+    "lstm_r": (1, 12, 3),
+}
+ROWS = "s = Shape(x) n = Gather(s, at0) "
+
+COUPLED = {
+    "mean": "m = ReduceMean(x, at0) y = Sub(x, m)",
+    "global max": "m = ReduceMax(x) y = Div(x, m)",
+    "softmax": "y = Softmax <axis = 0> (x)",
+    "softmax, transposed": "t = Transpose(x) s = Softmax(t) y = Transpose(s)",
+    "layer norm": "y = LayerNormalization <axis = 0> (x, big)",
+    "cumulative sum": "y = CumSum(x, zero)",
+    "gram matrix": "t = Transpose(x) g = MatMul(t, x) y = MatMul(x, g)",
+    "all pairs": "t = Transpose(x) g = MatMul(x, t) y = ReduceMax(g, at1)",
+    "einsum": 'y = Einsum <equation = "ni,mi->n"> (x, x)',
+    "reversal": "y = Slice(x, rest, back, at0, rest)",
+    "first row": "f = Gather(x, at0) y = Sub(x, f)",
+    "scramble": "r = Reshape(x, across) y = Transpose(r)",
+    "scramble back": "t = Transpose(x) y = Reshape(t, fours)",
+    "dynamic quantization": "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+    "row count": ROWS + "f = Cast <to = 1> (n) y = Div(x, f)",
+    "row number": "s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) "
+    "u = Unsqueeze(r, at1) f = Cast <to = 1> (u) y = Add(x, f)",
+    "only past 1e6": "m = ReduceMax(x) c = Greater(m, big) n = Neg(x) y = Where(c, n, x)",
+    "only past 2^62 rows": ROWS + "c = Greater(n, far) m = Neg(x) y = Where(c, m, x)",
+    "rows as time": "s = Constant <value_ints = [-1, 2, 2]> () r = Reshape(x, s) "
+    "y = LSTM <hidden_size = 3> (r, lstm_w, lstm_r)",
+    "two rows out for one in": "y = Reshape(x, pairs)",
+}
+INDEPENDENT = {
+    "softmax, transposed": "t = Transpose(x) s = Softmax <axis = 0> (t) y = Transpose(s)",
+    "folded and unfolded": "r = Reshape(x, pairs) s = Softmax(r) y = Reshape(s, fours)",
+    "computed shape": ROWS + "t = Concat <axis = 0> (n, two, rest) y = Reshape(x, t)",
+    "class token": ROWS
+    + "t = Concat <axis = 0> (n, four) e = Expand(big, t) y = Concat <axis = 1> (e, x)",
+    "weights first": "t = Transpose(x) p = MatMul(w, t) y = Transpose(p)",
+    "einsum": 'y = Einsum <equation = "...i,ij->...j"> (x, w)',
+    "whole slice": "y = Slice(x, at0, far, at0)",
+    "top k": "y, i = TopK(x, two)",
+    "lstm": "s = Constant <value_ints = [-1, 2, 2]> () r = Reshape(x, s) "
+    "t = Transpose <perm = [1, 0, 2]> (r) a, h = LSTM <hidden_size = 3> (t, lstm_w, lstm_r) "
+    "y = Squeeze(h, at0)",
+}
+
+
+def network(body):
+    return model(f"(float[N, 4] x) => (float[] y) {{ {body} }}", **WEIGHTS)
+
+
+def check_concurrent_answers(server, served, proto):
+    requests = [
+        {"x": floats(1 + seed % 3, 4, seed=seed) * 10.0 ** (seed % 8)} for seed in range(24)
+    ]
+    for inputs, outputs in zip(requests, all_at_once(server, served, requests), strict=True):
+        assert_close(outputs, reference(proto, inputs))
+
+
+@pytest.mark.parametrize("name", COUPLED)
+def test_coupled_rows_are_never_merged(server, name):
+    served = server.serve(network(COUPLED[name]))
+    assert not served.engine["batching"]
+    # It is the analysis that must notice, since trial runs miss some of these.
+    assert served.engine["batching_reason"].startswith(("node '", "output 'y'")), served.engine
+    check_concurrent_answers(server, served, network(COUPLED[name]))
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_independent_rows_are_merged(server, name):
+    served = server.serve(network(INDEPENDENT[name]))
+    assert served.engine["batching"], served.engine
+    check_concurrent_answers(server, served, network(INDEPENDENT[name]))
+
+
+def test_a_reshape_that_is_right_only_at_some_lengths(server):
+    graph = """(float[N, L] x) => (float[] y) {
+        r = Reshape(x, pairs) m = Softmax(r) s = Shape(x) y = Reshape(m, s)
+    }"""
+    assert "regroups" in server.serve(model(graph, pairs=[-1, 2])).engine["batching_reason"]
+
+
+def test_batching_option(server):
+    assert server.serve(mlp()).engine["batching"]
+    assert not server.serve(mlp(), batching="off").engine["batching"]
+
+
+def test_a_bad_request_fails_alone(server):
+    proto = model("(int64[N] id) => (float[N, 3] y) { y = Gather(table, id) }", table=(10, 3))
+    served = server.serve(proto)
+    assert served.engine["batching"]
+    requests = [{"id": np.array([index])} for index in [1, 2, 99, 3] * 10]
+    for _ in range(3):
+        for inputs, outputs in zip(requests, all_at_once(server, served, requests), strict=True):
+            if inputs["id"] == 99:
+                assert outputs["code"] == "inference_failed"
+            else:
+                assert_close(outputs, reference(proto, inputs))
+
+
+class Function:
+    """An engine that is plain NumPy, and notes the size of each run."""
+
+    def __init__(self, function):
+        self.function, self.runs = function, []
+
+    def run(self, inputs, *, spread=False):
+        self.runs.append(inputs["x"].shape)
+        if (inputs["x"] == 13).any():
+            raise InferenceFailed("unlucky")
+        return {"y": self.function(inputs["x"])}
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x - x.mean(axis=0), lambda x: x * (1 + (np.abs(x).max() > 1000))]
+)
+def test_running_catches_an_engine_that_couples_what_its_graph_did_not(function):
+    case = Case("test", {"x": floats(3, 4)}, {"y": function(floats(3, 4))})
+    with pytest.raises(Coupled, match="answer changes"):
+        check_by_running(Function(function), [case])
+
+
+@pytest.mark.parametrize("steady", [True, False])
+def test_waiting_requests_share_a_run_by_shape(steady):
+    engine = Function(np.negative)
+    info = EngineInfo.model_construct(batching=True, steady=steady, device="cpu")
+    spec = TensorSpec(name="x", datatype="FP32", shape=(-1, -1))
+    batcher = Batcher(engine, info, Signature(inputs=[spec], outputs=[]))
+    arrays = [np.full((1, 2 + value % 2), value, np.float32) for value in range(40)]
+
+    async def rounds():
+        scheduler = Scheduler(cores=2)
+        for _ in range(3):
+            futures = [asyncio.get_running_loop().create_future() for _ in arrays]
+            for array, future in zip(arrays, futures, strict=True):
+                scheduler.submit(batcher, {"x": array}, future.set_result)
+            results = await asyncio.gather(*futures)
+        return results
+
+    for array, result in zip(arrays, asyncio.run(rounds()), strict=True):
+        assert str(result) == "unlucky" if array[0, 0] == 13 else (result["y"] == -array).all()
+    assert {width for rows, width in engine.runs if rows > 1} == {2, 3}
