@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS ?= dev
+EXTRAS ?= dev,tensorflow,torch
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 

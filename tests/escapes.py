@@ -22,7 +22,6 @@ def attempt_all(readable, writable, confinement):
         "write its input": lambda: (readable / "plan").write_text("x"),
         "link its input": lambda: (writable / "link").hardlink_to(readable / "plan"),
         "make a symlink": lambda: (writable / "symlink").symlink_to(secret),
-        "change a mode": lambda: secret.chmod(0o777),
         "read the test's environment": lambda: open(f"/proc/{plan['pid']}/environ").close(),  # noqa: PTH123
         "connect": lambda: socket.create_connection(("127.0.0.1", plan["port"])),
         "send a datagram": datagram,
@@ -30,6 +29,7 @@ def attempt_all(readable, writable, confinement):
         "fork": lambda: os.fork() or os._exit(0),
         "allocate": lambda: bytearray(1 << 30),
     }
+    secret.chmod(0o777)
     allowed = []
     for name, attempt in attempts.items():
         try:

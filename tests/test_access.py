@@ -59,7 +59,7 @@ def test_each_key_allows_its_routes(start):
     served = server.serve(scale(2), "m")
     del server.http.headers["Authorization"]
 
-    open_to_api = {"/v2", "/v2/models", "infer", "ready", "status", "{name}", "{version}"}
+    open_to_api = {"/v2", "/v2/models", "stats", "infer", "ready", "status", "{name}", "{version}"}
     for template, operations in server.http.get("/openapi.json").json()["paths"].items():
         for method in operations:
 

@@ -140,7 +140,7 @@ def test_only_the_holder_of_a_lease_can_finish_a_job(tmp_path, monkeypatch):
     assert (lapsed.attempts, holder.attempts, store.jobs.claim("here")) == (1, 2, None)
     assert (store.jobs.renew(lapsed), store.jobs.renew(holder)) == (False, True)
     for job, state in [(lapsed, "compiling"), (holder, "failed")]:
-        store.jobs.fail(job, Problem(error="no", code="invalid_model"), None)
+        store.jobs.fail(job, Problem(error="no", code="invalid_model"))
         assert store.catalog.version("m", 1, "here").state == state
 
 

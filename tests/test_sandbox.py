@@ -11,7 +11,7 @@ import pytest
 
 from tensorkiln import machine
 from tensorkiln.sandbox import launcher
-from tensorkiln.sandbox.zygote import Order
+from tensorkiln.sandbox.child import Order
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
 
@@ -45,6 +45,7 @@ def test_the_child_reaches_nothing_outside_its_job(run, tmp_path, gpu):
     if missing := {"landlock", "seccomp"} - set(result["confinement"]):
         pytest.skip(f"this system lacks {missing}")
     assert result["allowed"] == ["write its own folder"]
+    assert not (tmp_path / "secret").stat().st_mode & 0o111
     assert "hush" not in str(result["environment"])
     assert result["environment"]["ORT_DISABLE_TELEMETRY"] == "1"
 

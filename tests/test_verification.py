@@ -9,7 +9,8 @@ import pytest
 
 from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.generate import Generator
-from tensorkiln.tensors import Signature, TensorSpec
+from tensorkiln.formats.onnx.traits import hints_of
+from tensorkiln.tensors import TensorSpec
 from tests.networks import floats
 
 
@@ -65,7 +66,7 @@ def test_generated_masks_expose_the_fusion_that_is_wrong_on_left_padding(minilm)
     specs = [
         TensorSpec(name=i.name, datatype="INT64", shape=(-1, -1)) for i in sessions[1].get_inputs()
     ]
-    generator = Generator(onnx.load(minilm), Signature(inputs=specs, outputs=()))
+    generator = Generator(specs, hints_of(onnx.load(minilm)))
 
     def error_on(kind):
         inputs = generator.fill(next(generator.layouts(3, 13)), kind)

@@ -12,15 +12,19 @@ from typing import Literal, TypeAlias
 from pydantic import BaseModel, Field, field_validator
 
 from tensorkiln.errors import InvalidRequest
+from tensorkiln.report import Report
 from tensorkiln.tensors import DTYPES, Signature, TensorSpec
 
 State: TypeAlias = Literal["queued", "compiling", "ready", "failed"]
 Device: TypeAlias = Literal["cpu", "cuda"]
+PartRole: TypeAlias = Literal["model", "samples", "checkpoint"]
 Files: TypeAlias = dict[str, str]
 """File name to the SHA-256 of its blob."""
 
 # The only files that a portable model or an engine consists of.
 MODEL_FILE, WEIGHTS_FILE, WARMUP_FILE = "model.onnx", "weights.bin", "warmup.npz"
+# Stands in for the first two where a model runs on its own framework.
+ORIGINAL_FILE = "original.bin"
 
 
 def check_name(name: str) -> str:
@@ -49,6 +53,9 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         [], description="NAME:DATATYPE:-1x3x224x224 states or narrows an input"
     )
     output: list[str] = Field([], description="Serve these tensors, from anywhere in the graph")
+    signature: str | None = Field(
+        None, description="The SavedModel signature or TorchScript method"
+    )
 
     @field_validator("input")
     @classmethod
@@ -87,7 +94,7 @@ def _no_repeats(names: list[str]) -> None:
 class Part(BaseModel, frozen=True):
     """One uploaded file."""
 
-    role: Literal["model", "samples"]
+    role: PartRole
     filename: str
     sha256: str
     size: int
@@ -110,45 +117,6 @@ class Problem(BaseModel):
     code: str
 
 
-class Stage(BaseModel):
-    name: str
-    seconds: float
-
-
-class Pass(BaseModel):
-    name: str
-    nodes_before: int
-    nodes_after: int
-
-
-class Verification(BaseModel):
-    reference: str
-    inputs: str
-    """`generated`, `samples`, `samples+generated` or `none`."""
-    cases: int
-    error: float | None
-    skipped: str | None = None
-    """Why nothing could be compared, in which case nothing was optimized."""
-
-
-class Candidate(BaseModel):
-    name: str
-    runtime: str
-    precision: str
-    items_per_second: float | None = None
-    error: float | None = None
-    chosen: bool = False
-    rejected: str | None = None
-
-
-class Report(BaseModel):
-    stages: list[Stage] = []
-    passes: list[Pass] = []
-    verification: Verification | None = None
-    candidates: list[Candidate] = []
-    confinement: list[str] = []
-
-
 class EngineInfo(BaseModel, frozen=True):
     runtime: str
     provider: str
@@ -157,6 +125,8 @@ class EngineInfo(BaseModel, frozen=True):
     optimization: str
     batching: bool
     batching_reason: str
+    fallback_reason: str | None = None
+    """Why the model runs on its own framework, and what would get it compiled."""
     steady: bool = False
     """The cost of a run depends on the shapes of its inputs alone."""
     parallel: bool = True
@@ -164,12 +134,15 @@ class EngineInfo(BaseModel, frozen=True):
 
 
 class Portable(BaseModel):
-    """The validated, unoptimized ONNX form of an upload. It runs on any machine."""
+    """The unoptimized form of an upload, which runs on any machine: ONNX, or else the original."""
 
     format: str
+    runtime: str
     signature: Signature
     precision: str
     files: Files = {}
+    artefacts: Files = {}
+    """What the import wrote for people to look at: graphs and optimizer state."""
 
 
 class Build(BaseModel):
@@ -178,3 +151,4 @@ class Build(BaseModel):
     engine: EngineInfo
     report: Report
     files: Files = {}
+    artefacts: Files = {}

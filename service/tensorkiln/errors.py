@@ -55,6 +55,11 @@ class CompileError(KilnError):
 
     status = 422
 
+    def __init__(self, message: str, culprits: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.culprits = list(culprits)
+        """The names of the nodes at fault."""
+
 
 class UnknownFormat(CompileError):
     code = "unknown_format"
@@ -78,6 +83,18 @@ class UnsupportedOp(CompileError):
 
 class UnsafeModel(CompileError):
     code = "unsafe_model"
+
+
+class StatefulModel(CompileError):
+    code = "stateful_model"
+
+
+class InputsNeeded(CompileError):
+    code = "inputs_needed"
+
+
+class FormatNotInstalled(CompileError):
+    code = "format_not_installed"
 
 
 class VerificationFailed(CompileError):

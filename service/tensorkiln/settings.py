@@ -22,6 +22,9 @@ class WorkerSettings(BaseSettings):
         default_factory=lambda: ByteSize(machine.memory_bytes() * 3 // 4),
         description="memory that one compile may take (default: 3/4 of the machine's)",
     )
+    allow_unconfined: bool = Field(
+        False, description="open TensorFlow and PyTorch uploads even where they cannot be confined"
+    )
 
 
 class Settings(WorkerSettings):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-from tensorkiln.api.access import with_admin_key
+from tensorkiln.api.access import is_loopback, with_admin_key
 from tensorkiln.errors import KilnError
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
@@ -42,6 +42,8 @@ def serve(settings: Settings) -> None:
     address, port = listener.getsockname()[:2]
     migrate(settings.data_dir)
     settings = with_admin_key(settings, address)
+    if is_loopback(address):
+        settings = settings.model_copy(update={"allow_unconfined": True})
     starting = load_folder(Store(settings.data_dir), settings.models) if settings.models else []
 
     os.environ.update(_MALLOC | dict(os.environ))

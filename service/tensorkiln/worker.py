@@ -5,24 +5,28 @@ import select
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tensorkiln.compiler import job as contract
 from tensorkiln.compiler.job import Outcome, Task
-from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, WEIGHTS_FILE, Problem
+from tensorkiln.documents import Problem
 from tensorkiln.errors import CompileLimit, InvalidModel, KilnError
 from tensorkiln.runtimes.target import Target
+from tensorkiln.sandbox.child import LOG_FILE, Order
+from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.sandbox.launcher import Abandoned, Sandbox
-from tensorkiln.sandbox.zygote import LOG_FILE, Exit, Order
+from tensorkiln.sandbox.zygote import Exit
 from tensorkiln.settings import WorkerSettings
 from tensorkiln.store import Store, bell
-from tensorkiln.store.blobs import Damaged, Staged
-from tensorkiln.store.jobs import LEASE_SECONDS, Job
+from tensorkiln.store.blobs import Damaged, Staged, names_of
+from tensorkiln.store.jobs import Job
 
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 3
+# Far more often than the lease needs, because each renewal also reports progress.
+_RENEW_SECONDS = 0.5
 
 
 def run_worker(settings: WorkerSettings) -> None:
@@ -43,6 +47,7 @@ class Worker:
         self._store = store
         self._sandbox = sandbox
         self._target = Target.here()
+        self._folder: Path | None = None
 
     def run(self) -> None:
         ear = self._store.bell.listen()
@@ -65,7 +70,8 @@ class Worker:
                 else:
                     self._compile(job, lost)
         except KilnError as error:
-            self._fail(job, Problem(**error.document()), None)
+            _log_failure(job, str(error))
+            jobs.fail(job, Problem(**error.document()))
         except Abandoned:
             log.warning("the compile of %s version %s was broken off", version.name, version.number)
         except KeyboardInterrupt:
@@ -78,8 +84,9 @@ class Worker:
         lost, done = threading.Event(), threading.Event()
 
         def renew() -> None:
-            while not done.wait(LEASE_SECONDS / 10) and self._store.jobs.renew(job):
-                pass
+            while not done.wait(_RENEW_SECONDS):
+                if not self._store.jobs.renew(job, self._progress()):
+                    break
             lost.set()
 
         threading.Thread(target=renew, daemon=True).start()
@@ -96,6 +103,7 @@ class Worker:
             device=self._target.device_for(version.options),
             cores=self._target.cores,
             expansion_limit=self._settings.max_upload,
+            allow_unconfined=self._settings.allow_unconfined,
         )
         try:
             with blobs.checkout({part.sha256: part.sha256 for part in task.parts}) as source:
@@ -117,6 +125,7 @@ class Worker:
     def _run_child(self, task: Task, source: Path, folder: Path, lost: threading.Event) -> Exit:
         seconds, memory = self._settings.compile_timeout, self._settings.compile_memory
         order = Order(str(source), str(folder), seconds, int(memory), gpu=task.device == "cuda")
+        self._folder = folder
         ending = self._sandbox.run(order, lost)
         if ending.exceeded == "time":
             raise CompileLimit(f"the compile took over {seconds:g} s; raise --compile-timeout")
@@ -125,37 +134,44 @@ class Worker:
                 f"the compile took over {memory.human_readable()}; raise --compile-memory"
             )
         if ending.code:
-            log.warning("a compile ended with %s: %r", ending.code, _last_words(folder / LOG_FILE))
+            log.warning("a compile ended with %s: %r", ending.code, _tail(folder / LOG_FILE, 4000))
         return ending
 
     def _publish(self, job: Job, folder: Path) -> None:
         outcome = Outcome.model_validate_json((folder / contract.OUTCOME_FILE).read_bytes())
         portable, build = outcome.portable, outcome.build
+        imported = self._stage(folder / contract.IMPORT_ARTEFACTS)
         if portable is None or build is None:
             assert outcome.problem
-            self._fail(job, outcome.problem, outcome.format)
+            _log_failure(job, outcome.problem.error)
+            self._store.jobs.fail(job, outcome.problem, outcome.format, outcome.report, imported)
             return
-        portable_files = self._stage(folder / contract.PORTABLE_FOLDER)
-        engine_files = self._stage(folder / contract.ENGINE_FOLDER)
-        portable.files = {file.path.name: file.sha256 for file in portable_files}
-        build.files = {file.path.name: file.sha256 for file in engine_files} or portable.files
-        self._store.jobs.publish(job, portable, build, portable_files + engine_files)
+        others = (contract.PORTABLE_FOLDER, contract.ENGINE_FOLDER, contract.BUILD_ARTEFACTS)
+        model, engine, built = (self._stage(folder / name) for name in others)
+        portable.files, portable.artefacts = names_of(model), names_of(imported)
+        build.files, build.artefacts = names_of(engine or model), names_of(built)
+        self._store.jobs.publish(job, portable, build, [*model, *engine, *imported, *built])
         log.info("%s version %s is ready", job.version.name, job.version.number)
-        if missing := {"landlock", "seccomp"} - set(build.report.confinement):
-            log.warning("this system cannot confine uploads by %s", " or ".join(sorted(missing)))
+        if not is_complete(build.report.confinement):
+            log.warning("this system lacks Landlock or libseccomp, so uploads are not confined")
 
     def _stage(self, folder: Path) -> list[Staged]:
         if folder.is_symlink():
             raise Damaged(f"{folder.name} is not a folder")
-        paths = (folder / name for name in (MODEL_FILE, WEIGHTS_FILE, WARMUP_FILE))
-        return [self._store.blobs.stage(path) for path in paths if path.exists()]
+        return [self._store.blobs.stage(path) for path in sorted(folder.glob("*"))]
 
-    def _fail(self, job: Job, problem: Problem, format: str | None) -> None:
-        log.warning("%s version %s failed: %r", job.version.name, job.version.number, problem.error)
-        self._store.jobs.fail(job, problem, format)
+    def _progress(self) -> str | None:
+        if self._folder is not None:
+            with suppress(OSError):
+                return _tail(self._folder / contract.STAGE_FILE, 20)
+        return None
 
 
-def _last_words(path: Path) -> str:
+def _log_failure(job: Job, message: str) -> None:
+    log.warning("%s version %s failed: %r", job.version.name, job.version.number, message)
+
+
+def _tail(path: Path, size: int) -> str:
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4000))
-        return file.read().decode(errors="replace")
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size).decode(errors="replace")

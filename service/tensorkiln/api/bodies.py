@@ -2,18 +2,19 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from typing import Literal
+from typing import get_args
 
 from fastapi import Request
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from tensorkiln.documents import PartRole
 from tensorkiln.errors import InvalidRequest, TooLarge
 from tensorkiln.store.intake import Intake
 
 _BLOCK = 1 << 20
-_ROLES: dict[bytes, Literal["model", "samples"]] = {b"model": "model", b"samples": "samples"}
+_ROLES: dict[bytes, PartRole] = {role.encode(): role for role in get_args(PartRole)}
 
 
 async def chunks_of(request: Request, limit: int, flag: str) -> AsyncIterator[bytes]:
@@ -89,7 +90,7 @@ class _Form:
         if name not in _ROLES:
             raise InvalidRequest(
                 f"the part {name[:100].decode(errors='replace')!r} is not taken: parts are named "
-                "'model' or 'samples', and options go in the query string"
+                "'model', 'samples' or 'checkpoint', and options go in the query string"
             )
         self._intake.begin(_ROLES[name], fields.get(b"filename", name).decode(errors="replace"))
 

@@ -112,10 +112,7 @@ class FastLane(HttpToolsProtocol):
         body = b"".join(self._chunks)
         self._endpoint = None
         self._chunks.clear()
-        try:
-            endpoint.infer(body, self._json_length, self._reply)
-        except Exception as error:
-            self._reply(error)
+        endpoint.infer(body, self._json_length, self._reply)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -34,6 +34,18 @@ async def server_metadata() -> dict[str, object]:
     return {"name": "tensorkiln", "version": __version__, "extensions": ["binary_tensor_data"]}
 
 
+@router.get("/v2/models/stats", dependencies=needs("api"))
+async def statistics(services: Shared) -> dict[str, object]:
+    """Requests and their total time since this API process started, for each version."""
+    tallies = sorted(services.registry.tallies.items())
+    return {
+        "model_stats": [
+            {"name": name, "version": str(number), "inference_stats": tally.document()}
+            for (name, number), tally in tallies
+        ]
+    }
+
+
 async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, object]:
     """The inputs and outputs of the version that would answer."""
     endpoint = await services.registry.resolve(route)
@@ -42,7 +54,7 @@ async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, objec
         "name": endpoint.name,
         "version": str(endpoint.number),
         "versions": [str(number) for number in numbers if route[1] in (None, number)],
-        "platform": "onnxruntime_onnx",
+        "platform": endpoint.platform,
         "inputs": [tensor_metadata(spec) for spec in endpoint.signature.inputs],
         "outputs": [tensor_metadata(spec) for spec in endpoint.signature.outputs],
     }

@@ -34,7 +34,7 @@ class UploadQuery(Options, frozen=True):
 async def upload(
     name: str, query: Annotated[UploadQuery, Query()], request: Request, services: Shared
 ) -> Response:
-    """Upload a new version: the file as the body, or multipart with `model` and `samples` parts."""
+    """A new version: the file as the body, or multipart with `model`, `samples`, `checkpoint`."""
     check_name(name)
     options, registry = Options(**query.model_dump(exclude={"wait"})), services.registry
     with intake(services.store) as parts:
@@ -118,6 +118,8 @@ def _imported_files(version: Version) -> dict[str, str]:
         absent = NotFound if version.settled else NotReady
         raise absent(f"version {version.number} is {version.state}, so it has no imported form")
     files = version.portable.files
+    if MODEL_FILE not in files:
+        raise NotFound(f"version {version.number} runs on {version.portable.runtime}, not as ONNX")
     return {MODEL_FILE: files[MODEL_FILE]} | {n: b for n, b in files.items() if n != WARMUP_FILE}
 
 

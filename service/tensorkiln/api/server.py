@@ -10,12 +10,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from tensorkiln import __version__
-from tensorkiln.api import failures, inference, models
+from tensorkiln.api import console, failures, graphs, inference, models, optimizer
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
 from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
+from tensorkiln.serving.loader import Loader
 from tensorkiln.serving.registry import Registry
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
@@ -29,7 +30,9 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Services]]:
         store = Store(settings.data_dir)
-        registry = Registry(store, Target.here())
+        target = Target.here()
+        loader = Loader(store, target, allow_unconfined=settings.allow_unconfined)
+        registry = Registry(store, target, loader)
         gate = Gate(settings.api_key, settings.admin_key)
         tasks = [asyncio.create_task(job) for job in (registry.watch(), _warm(registry, starting))]
         # What start-up made lives for good, and the collector need not keep walking it.
@@ -42,12 +45,13 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         title="tensorkiln",
         version=__version__,
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         exception_handlers=dict.fromkeys(failures.HANDLED, failures.handle),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.include_router(inference.router)
-    app.include_router(models.router)
+    for routes in (inference, models, graphs, optimizer, console):
+        app.include_router(routes.router)
     return app
 
 

@@ -4,7 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from tensorkiln.documents import EngineInfo, Part, Problem, Report, State, digest_of
+from tensorkiln.documents import EngineInfo, Part, Problem, State, digest_of
+from tensorkiln.report import Report
 from tensorkiln.store.catalog import Version
 
 
@@ -16,6 +17,8 @@ class Status(BaseModel):
     name: str
     version: str
     state: State
+    stage: str | None
+    """The stage that a compile in progress has reached."""
     format: str | None
     sha256: str
     size: int
@@ -33,14 +36,14 @@ class Status(BaseModel):
         cached = version.cached and version.build is not None
         return cls(
             **version.model_dump(
-                include={"name", "state", "format", "created_at", "parts", "error"}
+                include={"name", "state", "stage", "format", "created_at", "parts", "error"}
             ),
             version=str(version.number),
             sha256=digests[0] if len(digests) == 1 else digest_of(digests),
             size=sum(part.size for part in models),
             options=version.options.model_dump(exclude_defaults=True),
             engine=EngineStatus(**dict(engine), cached=cached) if engine else None,
-            report=version.build.report if engine and version.build else None,
+            report=version.build.report if engine and version.build else version.report,
         )
 
 

@@ -9,7 +9,7 @@ from tensorkiln.compiler.rows import Coupled, prove_independent
 from tensorkiln.compiler.trial import Case, Trials
 from tensorkiln.documents import Options
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.formats.onnx import Imported
+from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.runtimes.engine import Engine
 from tensorkiln.tensors import DATATYPES, FLOATS, Array, Tensors
 

@@ -15,13 +15,14 @@ validate.known_ops()
 
 def main(readable: Path, writable: Path, confinement: list[str]) -> None:
     task = Task.model_validate_json((readable / TASK_FILE).read_bytes())
-    compilation = Compilation(task, readable, writable)
-    compilation.report.confinement = confinement
+    compilation = Compilation(task, readable, writable, confinement)
     try:
         portable, build = compilation.run()
         outcome = Outcome(portable=portable, build=build)
     except (CompileError, MemoryError) as error:
         limit = CompileLimit("the compile ran out of memory; raise --compile-memory")
         cause = error if isinstance(error, CompileError) else limit
-        outcome = Outcome(format=compilation.format, problem=Problem(**cause.document()))
+        compilation.blame(cause)
+        problem = Problem(**cause.document())
+        outcome = Outcome(format=compilation.format, problem=problem, report=compilation.report)
     (writable / OUTCOME_FILE).write_text(outcome.model_dump_json())

@@ -1,18 +1,17 @@
 """Makes up inputs for a model that came with none. Everything here is seeded."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
-import onnx
 
-from tensorkiln.formats.onnx import walk
-from tensorkiln.tensors import FLOATS, FREE, Array, Shape, Signature, Tensors, TensorSpec
+from tensorkiln.formats.original import Hints
+from tensorkiln.tensors import FLOATS, FREE, Array, Shape, Tensors, TensorSpec
 
 Layout: TypeAlias = dict[str, Shape]
 Kind: TypeAlias = Literal[
-    "normal", "unit", "large", "zeros", "ones", "left padding", "right padding", "holes"
+    "normal", "unit", "negative", "large", "zeros", "ones", "left padding", "right padding", "holes"
 ]
 
 MASK_KINDS: tuple[Kind, ...] = ("left padding", "right padding", "holes")
@@ -22,29 +21,25 @@ _MOST_ELEMENTS = 2**20
 _USUAL_LENGTHS = (32, 64, 224, 512)
 _WORDS = np.array(["1", "0", "7", "42", "the", "Quick fox", "naïve café", "東京", ""], object)
 _NUMERALS = 4
-_PASSES_INDEXES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 class Generator:
-    def __init__(self, model: onnx.ModelProto, signature: Signature) -> None:
-        self._specs = signature.required
+    def __init__(self, specs: Sequence[TensorSpec], hints: Hints) -> None:
+        self._specs = specs
         self._random = np.random.default_rng(0)
-        self._table_sizes = _table_sizes(model.graph)
-        self._dim_names = {
-            value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim]
-            for value in model.graph.input
-        }
-        # A free size that is fixed in truth usually meets a weight of that size early on.
-        sizes = (size for weight in model.graph.initializer[:4] for size in weight.dims)
-        self._weight_sizes = list(dict.fromkeys(sizes))
+        self._table_sizes = hints.table_sizes
+        self._dim_names = hints.dim_names
+        self._weight_sizes = hints.likely_sizes
 
     @property
     def has_masks(self) -> bool:
         return any(map(self._may_be_mask, self._specs))
 
-    def layouts(self, rows: int, length: int) -> Iterator[Layout]:
+    def layouts(
+        self, rows: int, length: int, ranks: Sequence[int] = (2, 1, 3, 4)
+    ) -> Iterator[Layout]:
         """Shapes to try, from the size that is asked for to sizes that a fussy model may take."""
-        ranks = (2, 1, 3, 4) if any(spec.shape is None for spec in self._specs) else (0,)
+        ranks = ranks if any(spec.shape is None for spec in self._specs) else (0,)
         seen: list[Layout] = []
         for first in (rows, 1, None):
             for other in (length, *_USUAL_LENGTHS, *self._weight_sizes, 1):
@@ -71,7 +66,7 @@ class Generator:
                 else:
                     # Sizes that differ show up an optimization that takes two of them for one.
                     size = length + axis - 1 if style == "distinct" else length
-                name = self._dim_names[spec.name][axis] if spec.shape else ""
+                name = dict(enumerate(self._dim_names.get(spec.name, ()))).get(axis, "")
                 shape[axis] = named.setdefault(name, size) if name.isidentifier() else size
             layout[spec.name] = tuple(shape)
         return layout
@@ -98,6 +93,8 @@ class Generator:
             values = np.full(shape, kind == "ones")
         elif spec.datatype in FLOATS and kind == "unit":
             values = random.random(shape)
+        elif spec.datatype in FLOATS and kind == "negative":
+            values = -2 * random.random(shape)
         elif spec.datatype in FLOATS:
             values = random.normal(scale=8 if kind == "large" else 1, size=shape)
         elif spec.name in self._table_sizes and kind != "unit":
@@ -118,18 +115,3 @@ class Generator:
             return np.asarray(kept | (self._random.random(shape) < 0.6))
         right_padded = position < self._random.integers(1, max(length, 2), size=rows)
         return right_padded if kind == "right padding" else right_padded[..., ::-1]
-
-
-def _table_sizes(graph: onnx.GraphProto) -> dict[str, int]:
-    """For each input that indexes a weight, as token ids do, the number of entries."""
-    weights = {weight.name: weight.dims for weight in graph.initializer}
-    origins = {value.name: value.name for value in graph.input}
-    sizes: dict[str, int] = {}
-    for node in graph.node:
-        if node.op_type in _PASSES_INDEXES and node.input[0] in origins:
-            origins[node.output[0]] = origins[node.input[0]]
-        elif node.op_type == "Gather" and node.input[0] in weights and node.input[1] in origins:
-            name = origins[node.input[1]]
-            size = max(1, weights[node.input[0]][walk.attribute(node, "axis", 0)])
-            sizes[name] = min(size, sizes.get(name, size))
-    return sizes

@@ -3,13 +3,17 @@
 from pydantic import BaseModel
 
 from tensorkiln.documents import Build, Device, Options, Part, Portable, Problem
+from tensorkiln.report import Report
 
 ENTRY = "tensorkiln.compiler.entry:main"
 
 # In the child's read-only folder, beside each part under its SHA-256.
 TASK_FILE = "task.json"
 # In its writable folder.
-OUTCOME_FILE, PORTABLE_FOLDER, ENGINE_FOLDER = "outcome.json", "portable", "engine"
+OUTCOME_FILE, STAGE_FILE = "outcome.json", "stage"
+PORTABLE_FOLDER, ENGINE_FOLDER = "portable", "engine"
+# Files to be looked at. Those of the import are kept even if the compile then fails.
+IMPORT_ARTEFACTS, BUILD_ARTEFACTS = "import-artefacts", "build-artefacts"
 
 
 class Task(BaseModel):
@@ -18,8 +22,9 @@ class Task(BaseModel):
     device: Device
     cores: int
     expansion_limit: int
+    allow_unconfined: bool
     cautious: bool = False
-    """An earlier child crashed, so make up no inputs and optimize nothing."""
+    """An earlier child crashed, so make up no inputs and convert and optimize nothing."""
 
 
 class Outcome(BaseModel):
@@ -27,5 +32,6 @@ class Outcome(BaseModel):
 
     format: str | None = None
     problem: Problem | None = None
+    report: Report | None = None
     portable: Portable | None = None
     build: Build | None = None

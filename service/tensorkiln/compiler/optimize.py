@@ -12,17 +12,11 @@ from onnxruntime import GraphOptimizationLevel as Level
 
 from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.trial import Trials
-from tensorkiln.documents import (
-    MODEL_FILE,
-    WEIGHTS_FILE,
-    Candidate,
-    Device,
-    Pass,
-    Report,
-    Verification,
-)
+from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
 from tensorkiln.errors import VerificationFailed
-from tensorkiln.formats.onnx import Imported, walk, weights
+from tensorkiln.formats.onnx import walk, weights
+from tensorkiln.formats.onnx.imported import Imported
+from tensorkiln.report import Candidate, Pass, Report
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.engine import Engine
 
@@ -55,12 +49,14 @@ class Optimizer:
     device: Device
     precision: str
     report: Report
+    artefacts: Path
+    """For files about the chosen engine that people will look at."""
     stage: Callable[[str], AbstractContextManager[None]]
 
     def choose(self, boldest: str, folder: Path) -> tuple[str, Engine]:
         """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
         if self.trials.unverifiable:
-            self._record(error=None)
+            self.report.verification = self.trials.verification(error=None)
             return "none", self.imported.reference
         start = [optimization.name for optimization in LADDER].index(boldest)
         for optimization in LADDER[start:]:
@@ -70,7 +66,7 @@ class Optimizer:
             self.report.candidates.append(candidate)
             if engine := self._attempt(optimization, candidate, folder):
                 candidate.chosen = True
-                self._record(candidate.error)
+                self.report.verification = self.trials.verification(candidate.error)
                 self.report.passes.append(self._pass(optimization, folder))
                 return optimization.name, engine
             shutil.rmtree(folder)
@@ -129,16 +125,4 @@ class Optimizer:
             name=f"{ort.NAME}: {optimization.name}",
             nodes_before=len(list(walk.all_nodes(self.imported.model))),
             nodes_after=len(list(walk.all_nodes(after))),
-        )
-
-    def _record(self, error: float | None) -> None:
-        trials = self.trials
-        cases = 0 if trials.unverifiable else len(trials.cases)
-        sources = {"samples": cases and trials.samples, "generated": cases > trials.samples}
-        self.report.verification = Verification(
-            reference="onnx",
-            inputs="+".join(name for name, used in sources.items() if used) or "none",
-            cases=cases,
-            error=error,
-            skipped=trials.unverifiable,
         )

@@ -9,58 +9,123 @@ from pathlib import Path
 
 import onnx
 
-from tensorkiln.compiler import batching, optimize, trial
-from tensorkiln.compiler.job import ENGINE_FOLDER, PORTABLE_FOLDER, Task
-from tensorkiln.compiler.samples import read_samples
-from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, Portable, Report, Stage
-from tensorkiln.errors import DeviceUnavailable
-from tensorkiln.formats import onnx as onnx_format
-from tensorkiln.formats import strangers
-from tensorkiln.formats.onnx import Imported, walk, weights
-from tensorkiln.formats.onnx.read import find_model
-from tensorkiln.formats.unpack import unpack
+from tensorkiln.compiler import batching, job, pictures, state
+from tensorkiln.compiler.convert import convert
+from tensorkiln.compiler.fallback import fall_back
+from tensorkiln.compiler.optimize import Optimizer
+from tensorkiln.compiler.rows import is_steady
+from tensorkiln.compiler.samples import read_arrays, split_samples
+from tensorkiln.compiler.trial import Trials, run_trials
+from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, PartRole, Portable
+from tensorkiln.errors import CompileError, DeviceUnavailable, InvalidModel, UnsafeModel
+from tensorkiln.formats.detect import detect
+from tensorkiln.formats.onnx import walk, weights
+from tensorkiln.formats.onnx.imported import Imported
+from tensorkiln.formats.original import Context, Original
+from tensorkiln.report import Report, Stage
 from tensorkiln.runtimes import gpu, ort
-from tensorkiln.tensors import save_inputs
+from tensorkiln.runtimes.confined import UNCONFINED
+from tensorkiln.sandbox.confine import is_complete
+from tensorkiln.tensors import FLOATS, FREE, save_inputs
 
 # A run shorter than this loses more by waking threads than it gains from them.
 _PARALLEL_SECONDS = 0.001
 
 
 class Compilation:
-    def __init__(self, task: Task, source: Path, folder: Path) -> None:
+    def __init__(self, task: job.Task, source: Path, folder: Path, confinement: list[str]) -> None:
         self._task = task
         self._source = source
         self._folder = folder
-        self.report = Report()
+        self.report = Report(confinement=confinement)
         self.format: str | None = None
 
     def run(self) -> tuple[Portable, Build]:
-        task, report = self._task, self.report
+        task = self._task
         if task.device == "cuda":
             _require_gpu()
-        imported = self._import()
-        precision = _precision_of(imported.model)
+        original, context = self._open()
 
         with self._stage("trial"):
-            given = [self._source / part.sha256 for part in task.parts if part.role == "samples"]
-            samples = read_samples(given[0], imported.signature) if given else []
-            trials = trial.run_trials(imported, samples, generate=not task.cautious)
+            samples = split_samples(context.samples, original.signature) if context.samples else []
+            trials = run_trials(original, samples, generate=not task.cautious)
 
-        optimizer = optimize.Optimizer(
-            imported, trials, task.device, precision, report, self._stage
-        )
-        level, engine = optimizer.choose(task.options.optimize, self._folder / ENGINE_FOLDER)
+        imported = original.imported
+        if imported is None and not trials.unverifiable:
+            with self._stage("convert"):
+                imported = convert(original, trials, context, self.report)
 
-        with self._stage("batching"):
-            verdict = batching.decide(imported, trials, engine, task.options)
+        portable = self._make(job.PORTABLE_FOLDER)
+        if imported is None:
+            with self._stage("verify"):
+                info = fall_back(original, trials, context, self.report, portable)
+            folders = map(self._make, (job.IMPORT_ARTEFACTS, job.BUILD_ARTEFACTS))
+            pictures.record_fallback(original.runtime, *folders)
+        else:
+            info = self._build(imported, trials)
 
         with self._stage("publish"):
-            folder = self._make(PORTABLE_FOLDER)
-            weights.save(imported.model, imported.folder, folder)
+            if imported is not None:
+                weights.save(imported.model, imported.folder, portable)
             if trials.cases:
-                save_inputs(folder / WARMUP_FILE, trials.cases[0].inputs, imported.signature)
+                save_inputs(portable / WARMUP_FILE, trials.cases[0].inputs, trials.signature)
+        described = Portable(
+            format=self.format,
+            runtime=info.runtime,
+            signature=trials.signature,
+            precision=info.precision,
+        )
+        return described, Build(engine=info, report=self.report)
 
-        info = EngineInfo(
+    def blame(self, error: CompileError) -> None:
+        pictures.mark_culprits(error, self._make(job.IMPORT_ARTEFACTS))
+
+    def _open(self) -> tuple[Original, Context]:
+        task = self._task
+        with self._stage("import"):
+            unpacked = self._folder / "unpacked"
+            found, open_original = detect(self._parts("model"), unpacked, task.expansion_limit)
+            self.format = found.format
+            checkpoint = next(iter(self._parts("checkpoint").values()), None)
+            holds_programs = found.format != "onnx" or checkpoint is not None
+            if holds_programs and not (
+                task.allow_unconfined or is_complete(self.report.confinement)
+            ):
+                raise UnsafeModel(UNCONFINED)
+            samples = next(map(read_arrays, self._parts("samples").values()), {})
+            context = Context(task.options, task.device, task.cores, self._make("work"), samples)
+        # After a crash these are left out, in case they were its cause.
+        if not task.cautious:
+            with self._stage("inspect"):
+                artefacts = self._make(job.IMPORT_ARTEFACTS)
+                pictures.record_source(found, context, artefacts)
+                dropped = state.record_state(found, checkpoint, context, artefacts)
+                self.report.training_bytes_dropped = dropped
+        with self._stage("validate"):
+            return open_original(found, context), context
+
+    def _build(self, imported: Imported, trials: Trials) -> EngineInfo:
+        task = self._task
+        with self._stage("inspect"):
+            pictures.record_imported(imported, self._make(job.IMPORT_ARTEFACTS))
+        steady = is_steady(imported.model, imported.signature)
+        # With fixed shapes of floats and nothing steered by values, one input is like another.
+        plain = all(
+            spec.datatype in FLOATS and spec.shape is not None and FREE not in spec.shape
+            for spec in imported.signature.required
+        )
+        if steady and plain and not trials.cases and not task.cautious:
+            raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
+
+        precision = _precision_of(imported.model)
+        artefacts = self._make(job.BUILD_ARTEFACTS)
+        optimizer = Optimizer(
+            imported, trials, task.device, precision, self.report, artefacts, self._stage
+        )
+        level, engine = optimizer.choose(task.options.optimize, self._folder / job.ENGINE_FOLDER)
+        with self._stage("batching"):
+            verdict = batching.decide(imported, trials, engine, task.options)
+        return EngineInfo(
             runtime=ort.NAME,
             provider=ort.PROVIDERS[task.device],
             device=task.device,
@@ -68,28 +133,16 @@ class Compilation:
             optimization=level,
             batching=verdict.batching,
             batching_reason=verdict.reason,
-            steady=trials.steady,
+            steady=steady,
             parallel=not trials.cases or trials.slowest > _PARALLEL_SECONDS,
         )
-        portable = Portable(format="onnx", signature=trials.signature, precision=precision)
-        return portable, Build(engine=info, report=report)
 
-    def _import(self) -> Imported:
-        task = self._task
-        with self._stage("import"):
-            parts = {p.filename: self._source / p.sha256 for p in task.parts if p.role == "model"}
-            upload = unpack(parts, self._folder / "unpacked", task.expansion_limit)
-            if (found := find_model(upload)) is None:
-                raise strangers.refusal(upload)
-            name, model = found
-            self.format = "onnx"
-        with self._stage("validate"):
-            folder = self._make("imported")
-            labels = onnx_format.normalize(model, name, upload, task.options, folder)
-            return onnx_format.load(model, labels, folder, task.device, task.cores)
+    def _parts(self, role: PartRole) -> dict[str, Path]:
+        parts = (part for part in self._task.parts if part.role == role)
+        return {part.filename: self._source / part.sha256 for part in parts}
 
     def _make(self, name: str) -> Path:
-        (self._folder / name).mkdir()
+        (self._folder / name).mkdir(exist_ok=True)
         return self._folder / name
 
     @contextmanager
@@ -98,6 +151,7 @@ class Compilation:
         stage = next((each for each in self.report.stages if each.name == name), None)
         if stage is None:
             self.report.stages.append(stage := Stage(name=name, seconds=0))
+        (self._folder / job.STAGE_FILE).write_text(name)
         start = time.perf_counter()
         try:
             yield

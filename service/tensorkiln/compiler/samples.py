@@ -11,15 +11,18 @@ from tensorkiln.tensors import FLOATS, FREE, Array, Signature, Tensors, TensorSp
 _ROWS_A_CASE = 8
 
 
-def read_samples(path: Path, signature: Signature) -> list[Tensors]:
+def read_arrays(path: Path) -> Tensors:
     try:
         with np.load(path) as archive:
-            arrays: Tensors = dict(archive)
+            return dict(archive)
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
         raise InvalidModel(
             "samples is not an .npz of plain arrays; write it with numpy.savez(file, NAME=array), "
             "with text as str arrays rather than objects"
         ) from None
+
+
+def split_samples(arrays: Tensors, signature: Signature) -> list[Tensors]:
     specs = {spec.name: spec for spec in signature.inputs}
     if not {spec.name for spec in signature.required} <= arrays.keys() <= specs.keys():
         raise InvalidModel(f"samples holds {listing(arrays)}, but the inputs are {listing(specs)}")

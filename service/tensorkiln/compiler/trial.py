@@ -1,22 +1,21 @@
-"""Runs the unoptimized model, to record what every engine must answer."""
+"""Runs the original, to record what every engine must answer."""
 
-import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
-import onnxruntime
 
-from tensorkiln.compiler.generate import MASK_KINDS, Generator, Kind
-from tensorkiln.compiler.rows import is_steady
-from tensorkiln.errors import InferenceFailed, InvalidModel
-from tensorkiln.formats.onnx import Imported, walk
-from tensorkiln.tensors import FLOATS, FREE, Shape, Signature, Tensors, TensorSpec
+from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.generate import MASK_KINDS, Generator, Kind, Layout
+from tensorkiln.errors import InferenceFailed, InvalidModel, StatefulModel
+from tensorkiln.formats.original import Original
+from tensorkiln.report import Verification
+from tensorkiln.tensors import DATATYPES, FREE, Shape, Signature, Tensors, TensorSpec
 
-# Rows, the size of other free dimensions, and the kinds of value. The first also serves to warm up.
+# Rows, the size of other free dimensions, and the kinds of value.
 _PLAN: tuple[tuple[int, int, tuple[Kind, ...]], ...] = (
-    (1, 8, ("normal", "zeros")),
+    (1, 8, ("normal", "zeros", "negative")),
     (3, 13, ("normal", *MASK_KINDS)),
     (2, 67, ("unit", "large")),
     (2, 1, ("ones",)),
@@ -26,10 +25,6 @@ _MILD_KINDS: tuple[Kind, ...] = ("unit", "ones", "zeros")
 
 _SAMPLES_SECONDS = 10
 _SEARCH_SECONDS = 10
-# Made-up inputs can send a Loop round for ever.
-_LOOP_SECONDS = 3
-
-_RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomUniform", "Sampling"}
 
 
 @dataclass(frozen=True)
@@ -41,124 +36,184 @@ class Case:
 
 @dataclass
 class Trials:
+    reference: str
     signature: Signature
-    """With the output shapes that were seen, where the model's own word was wrong."""
-    steady: bool
+    """The original's, corrected by what was seen."""
     cases: list[Case] = field(default_factory=list)
+    """The first also serves to warm engines up."""
     samples: int = 0
     slowest: float = 0
+    failure: str = "no shape was small enough to try"
     unverifiable: str | None = None
     """Why no engine can be compared with these cases."""
 
+    def verification(self, error: float | None) -> Verification:
+        cases = 0 if self.unverifiable else len(self.cases)
+        sources = {"samples": cases and self.samples, "generated": cases > self.samples}
+        return Verification(
+            reference=self.reference,
+            inputs="+".join(name for name, used in sources.items() if used) or "none",
+            cases=cases,
+            error=error,
+            skipped=self.unverifiable,
+        )
 
-def run_trials(imported: Imported, samples: list[Tensors], *, generate: bool) -> Trials:
-    runner = _Runner(imported)
+
+def run_trials(original: Original, samples: list[Tensors], *, generate: bool) -> Trials:
+    runner = _Runner(original)
     trials = runner.trials
     if generate:
         runner.run_generated()
     runner.run_samples(samples)
+    inputs = original.signature.inputs
     if generate and trials.cases:
         runner.run_overrides()
+        inputs = tuple(map(runner.narrowed, inputs)) if original.sizes_are_guesses else inputs
+    original.check_state()
 
     if not generate:
-        trials.unverifiable = "the runtime crashed on generated inputs or while optimizing"
-    elif random := _random_node(imported.model):
-        trials.unverifiable = f"node {walk.describe(random)} is random, so no two runs agree"
+        trials.unverifiable = "the compile crashed on generated inputs, converting or optimizing"
+    elif original.random:
+        trials.unverifiable = f"{original.random} is random, so no two runs agree"
     elif not trials.cases:
-        if trials.steady and all(map(_is_plain, imported.signature.required)):
-            raise InvalidModel(f"the model fails on inputs of its own shapes; {runner.failure}")
         trials.unverifiable = (
-            f"no generated input ran ({runner.failure}); upload real ones as `samples`"
+            f"no generated input ran ({trials.failure}); upload real ones as `samples`"
         )
-    outputs = tuple(_as_seen(spec, trials.cases) for spec in imported.signature.outputs)
-    trials.signature = Signature(inputs=imported.signature.inputs, outputs=outputs)
+    elif original.imported is None:
+        _require_same_answer_twice(original, trials.cases[0])
+    outputs = tuple(_as_seen(spec, trials.cases) for spec in original.signature.outputs)
+    trials.signature = Signature(inputs=inputs, outputs=outputs)
     return trials
 
 
 class _Runner:
-    def __init__(self, imported: Imported) -> None:
-        self._imported = imported
-        self._loops = any(node.op_type == "Loop" for node in walk.all_nodes(imported.model))
+    def __init__(self, original: Original) -> None:
+        self._original = original
+        self._generator = Generator(original.signature.required, original.hints)
         self._wasted = 0.0
-        self.trials = Trials(imported.signature, is_steady(imported.model, imported.signature))
-        self.failure = "no shape was small enough to try"
+        self.trials = Trials("onnx" if original.imported else original.runtime, original.signature)
 
     def run_generated(self) -> None:
-        generator = Generator(self._imported.model, self._imported.signature)
+        generator = self._generator
         for rows, length, kinds in _PLAN:
-            first, *others = (k for k in kinds if k not in MASK_KINDS or generator.has_masks)
-            for layout in generator.layouts(rows, length):
-                if self._wasted > _SEARCH_SECONDS:
-                    return
-                tries = dict.fromkeys((first, *_MILD_KINDS))
-                if any(self._try(kind, generator.fill(layout, kind)) for kind in tries):
-                    for kind in others:
-                        self._try(kind, generator.fill(layout, kind))
-                    break
-            else:
-                return
+            kinds = tuple(kind for kind in kinds if kind not in MASK_KINDS or generator.has_masks)
+            if not self._search(generator.layouts(rows, length), kinds) and not self.trials.cases:
+                break
+        if any(spec.shape is None for spec in self._original.signature.required):
+            for rank in (1, 3, 4):
+                self._search(generator.layouts(3, 5, [rank]), ("normal",))
+        for example in self._original.hints.examples:
+            if self._try("example", example) and example.keys() >= self._required:
+                layout = {name: array.shape for name, array in example.items()}
+                for kind in ("normal", "unit"):
+                    self._try(kind, example | generator.fill(layout, kind))
 
     def run_samples(self, samples: list[Tensors]) -> None:
         deadline = time.monotonic() + _SAMPLES_SECONDS
         for number, inputs in enumerate(samples, 1):
-            if not self._try(f"sample {number}", inputs, generated=False):
-                raise InvalidModel(f"samples does not run; {self.failure}")
+            # The user's own inputs are given all the time that they need.
+            if not self._try(f"sample {number}", inputs, patient=True):
+                raise InvalidModel(f"samples does not run; {self.trials.failure}")
             self.trials.samples = number
             if time.monotonic() > deadline:
                 break
 
     def run_overrides(self) -> None:
-        """An optimizer must not fold in a default that a request may replace."""
-        random = np.random.default_rng(0)
-        overrides = {
-            spec.name: np.asarray(random.random(spec.shape) / 4, spec.dtype)
-            for spec in self._imported.signature.inputs
-            if spec.optional and not spec.unused and _is_plain(spec)
+        """An optimizer or a converter must not fold in a default that a request may replace."""
+        specs = [s for s in self._original.signature.inputs if s.optional and not s.unused]
+        if not specs:
+            return
+        generator, base = Generator(specs, self._original.hints), self.trials.cases[0].inputs
+        like = next((array.shape for array in base.values()), ())
+        layout = {
+            spec.name: like if spec.admits(like) else tuple(abs(size) for size in spec.shape or ())
+            for spec in specs
         }
-        if overrides:
-            self._try("other optional", self.trials.cases[0].inputs | overrides)
+        self._try("other optional", base | generator.fill(layout, "unit"))
 
-    def _try(self, label: str, inputs: Tensors, *, generated: bool = True) -> bool:
-        options = onnxruntime.RunOptions()
-        stop = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
-        if self._loops and generated:
-            stop.start()
+    def narrowed(self, spec: TensorSpec) -> TensorSpec:
+        """Fix each free size of which only one value runs."""
+        cases = [case for case in self.trials.cases if spec.name in case.inputs]
+        if not spec.shape or not cases or spec.optional:
+            return spec
+        shape = list(spec.shape)
+        for axis in range(len(shape)):
+            seen = {case.inputs[spec.name].shape[axis] for case in cases}
+            if (
+                shape[axis] == FREE
+                and len(seen) == 1
+                and not self._can_resize(cases[0], spec, axis)
+            ):
+                shape[axis] = seen.pop()
+        return spec.model_copy(update={"shape": tuple(shape)})
+
+    def _can_resize(self, case: Case, spec: TensorSpec, axis: int) -> bool:
+        size = case.inputs[spec.name].shape[axis]
+        specs = self._original.signature.required
+        for other in (size + 1, size * 2):
+            # Alone, and together with every free size that it may be tied to.
+            for together in (False, True):
+                layout = {}
+                for each in specs:
+                    shape = case.inputs[each.name].shape
+                    free = (i for i, own in enumerate(each.shape or ()) if own == FREE)
+                    tied = {
+                        i for i in free if together and shape[i] == size and bool(i) == bool(axis)
+                    }
+                    tied |= {axis} if each is spec else set()
+                    layout[each.name] = tuple(
+                        other if i in tied else n for i, n in enumerate(shape)
+                    )
+                if self._try("unit", self._generator.fill(layout, "unit")):
+                    return True
+        return False
+
+    @property
+    def _required(self) -> set[str]:
+        return {spec.name for spec in self._original.signature.required}
+
+    def _search(self, layouts: Iterator[Layout], kinds: tuple[Kind, ...]) -> bool:
+        """Run each kind of value on the first layout that the model takes."""
+        fill = self._generator.fill
+        for layout in layouts:
+            if self._wasted > _SEARCH_SECONDS:
+                break
+            tries = dict.fromkeys((kinds[0], *_MILD_KINDS))
+            if any(self._try(kind, fill(layout, kind)) for kind in tries):
+                for kind in kinds[1:]:
+                    self._try(kind, fill(layout, kind))
+                return True
+        return False
+
+    def _try(self, label: str, inputs: Tensors, *, patient: bool = False) -> bool:
+        original, trials = self._original, self.trials
+        engine = original.imported.reference if patient and original.imported else original.engine
         start = time.perf_counter()
         try:
-            outputs = self._imported.reference.run(inputs, spread=True, options=options)
+            # Copied, because a model may write into its inputs.
+            outputs = engine.run(
+                {name: array.copy() for name, array in inputs.items()}, spread=True
+            )
         except InferenceFailed as error:
             self._wasted += time.perf_counter() - start
-            if not generated or not self.trials.cases:
-                self.failure = str(error)
+            if patient or not trials.cases:
+                trials.failure = str(error)
             return False
-        finally:
-            stop.cancel()
-        if self.trials.cases:  # The first run also pays for setting up.
-            self.trials.slowest = max(self.trials.slowest, time.perf_counter() - start)
+        if trials.cases:  # The first run also pays for setting up.
+            trials.slowest = max(trials.slowest, time.perf_counter() - start)
         shapes = ", ".join(str(list(array.shape)) for array in list(inputs.values())[:4])
-        self.trials.cases.append(Case(f"{label} inputs of shape {shapes}", inputs, outputs))
+        trials.cases.append(Case(f"{label} inputs of shape {shapes}", inputs, outputs))
         return True
 
 
-def _is_plain(spec: TensorSpec) -> bool:
-    """Whether any values at all make a valid input."""
-    return spec.datatype in FLOATS and spec.shape is not None and FREE not in spec.shape
-
-
-def _random_node(model: onnx.ModelProto) -> onnx.NodeProto | None:
-    nodes = list(walk.all_nodes(model))
-    constants = {weight.name: weight for weight in model.graph.initializer}
-    constants |= {n.output[0]: walk.attribute(n, "value") for n in nodes if n.op_type == "Constant"}
-    for value in model.graph.input:
-        constants.pop(value.name, None)
-    for node in nodes:
-        if node.op_type.removesuffix("Like") in _RANDOM_OPS:
-            return node
-        if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
-            training = constants.get(node.input[2])
-            if training is None or onnx.numpy_helper.to_array(training).any():
-                return node
-    return None
+def _require_same_answer_twice(original: Original, case: Case) -> None:
+    """Catches state that the format's own check did not find."""
+    again = original.engine.run({n: np.array(a) for n, a in case.inputs.items()}, spread=True)
+    if not (difference := worst_difference([again], [case.outputs])).acceptable:
+        raise StatefulModel(
+            f"the model answers the same inputs differently after other calls ({difference}); "
+            "export it with its state as inputs and outputs"
+        )
 
 
 def _as_seen(spec: TensorSpec, cases: list[Case]) -> TensorSpec:
@@ -168,4 +223,5 @@ def _as_seen(spec: TensorSpec, cases: list[Case]) -> TensorSpec:
             shape = None
         else:
             shape = tuple(a if a == b else FREE for a, b in zip(shape, seen, strict=True))
-    return spec.model_copy(update={"shape": shape})
+    datatype = DATATYPES[cases[0].outputs[spec.name].dtype] if cases else spec.datatype
+    return spec.model_copy(update={"shape": shape, "datatype": datatype})

@@ -31,7 +31,8 @@ def execution_order(nodes: Sequence[Node], given: Collection[str]) -> list[int]:
             if tensor not in producers and tensor not in given:
                 raise MissingInput(
                     f"node {node} reads {tensor!r}, which is not an input, a weight or the output "
-                    "of any node"
+                    "of any node",
+                    [node.name],
                 )
         sorter.add(index, *(producers[tensor] for tensor in node.inputs if tensor in producers))
     try:
@@ -39,7 +40,8 @@ def execution_order(nodes: Sequence[Node], given: Collection[str]) -> list[int]:
     except CycleError as error:
         path = [str(nodes[index]) for index in error.args[1]]
         shown = path if len(path) <= 40 else [*path[:20], "...", *path[-20:]]
-        raise GraphCycle(f"the graph has a cycle: {' -> '.join(shown)}") from None
+        culprits = [nodes[index].name for index in error.args[1]]
+        raise GraphCycle(f"the graph has a cycle: {' -> '.join(shown)}", culprits) from None
 
     order: list[int] = []
     ready: list[int] = []
@@ -57,6 +59,8 @@ def _producers(nodes: Sequence[Node], given: Collection[str]) -> dict[str, int]:
         for tensor in node.outputs:
             if tensor in producers or tensor in given:
                 other = f"node {nodes[producers[tensor]]}" if tensor in producers else "the graph"
-                raise InvalidModel(f"both {other} and node {node} define the tensor {tensor!r}")
+                raise InvalidModel(
+                    f"both {other} and node {node} define the tensor {tensor!r}", [node.name]
+                )
             producers[tensor] = index
     return producers

@@ -15,7 +15,7 @@ from tensorkiln.protocols.json_tensors import (
     to_json_with_non_finite,
 )
 from tensorkiln.protocols.oip_request import Request, TensorParameters, parse_request
-from tensorkiln.tensors import Shape, Signature, Tensors, TensorSpec
+from tensorkiln.tensors import DATATYPES, Shape, Signature, Tensors, TensorSpec
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -82,7 +82,7 @@ class OipCodec:
             array = tensors[spec.name]
             output: dict[str, Any] = {
                 "name": spec.name,
-                "datatype": spec.datatype,
+                "datatype": DATATYPES[array.dtype],
                 "shape": array.shape,
             }
             if binary:
@@ -118,6 +118,8 @@ class OipCodec:
         raise AssertionError(names)
 
     def _wanted(self, request: Request) -> Wanted:
+        if request.parameters and request.parameters.signature is not None:
+            raise InvalidRequest("a version serves one signature; upload with signature=NAME")
         binary = request.parameters is not None and request.parameters.binary_data_output
         if not request.outputs:
             return [(spec, binary) for spec in self._outputs.values()]

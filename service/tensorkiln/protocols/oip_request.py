@@ -43,6 +43,7 @@ class Output(msgspec.Struct, gc=False):
 
 class Parameters(msgspec.Struct, gc=False):
     binary_data_output: bool = False
+    signature: str | None = None
 
 
 class Request(msgspec.Struct, gc=False):

@@ -31,15 +31,19 @@ _DENIED_CALLS = (
     *("tkill", "pidfd_open", "pidfd_getfd", "pidfd_send_signal", "setsid", "setpgid"),
     *("shmget", "shmat", "msgget", "msgsnd", "msgrcv", "semget", "mq_open"),
     # Changes to files that Landlock does not cover.
-    *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "fchown", "lchown", "fchownat"),
+    *("truncate", "chown", "fchown", "lchown", "fchownat"),
     *("setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr"),
-    *("truncate", "utime", "utimes", "futimesat", "utimensat"),
     # Ways round this filter, and what is left of root's powers.
     *("io_uring_setup", "bpf", "perf_event_open", "userfaultfd", "open_by_handle_at", "setrlimit"),
     *("unshare", "setns", "mount", "umount2", "fsopen", "open_tree", "pivot_root", "chroot"),
     *("keyctl", "add_key", "request_key", "init_module", "finit_module", "delete_module"),
     *("reboot", "kexec_load", "kexec_file_load", "swapon", "swapoff", "syslog", "iopl", "ioperm"),
     *("settimeofday", "clock_settime", "clock_adjtime", "adjtimex", "sethostname"),
+)
+# Landlock does not cover these either. Libraries that copy files expect them to succeed.
+_IGNORED_CALLS = (
+    *("chmod", "fchmod", "fchmodat", "fchmodat2"),
+    *("utime", "utimes", "futimesat", "utimensat"),
 )
 _SIGNAL_CALLS = ("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 _CLONE_THREAD = 0x10000
@@ -58,6 +62,10 @@ def confine(readable: Path, writable: Path, *, memory: int, gpu: bool) -> list[s
         _limit_calls(gpu)
         applied.append("seccomp")
     return applied
+
+
+def is_complete(confinement: list[str]) -> bool:
+    return {"landlock", "seccomp"} <= set(confinement)
 
 
 def _limit_files(readable: Path, writable: Path, gpu: bool) -> bool:
@@ -97,6 +105,8 @@ def _limit_calls(gpu: bool) -> None:
 
     for name in _DENIED_CALLS:
         deny(name)
+    for name in _IGNORED_CALLS:
+        deny(name, error=0)
     for name in _SIGNAL_CALLS:
         deny(name, pyseccomp.Arg(0, pyseccomp.NE, os.getpid()))
     deny("prlimit64", pyseccomp.Arg(2, pyseccomp.NE, 0))

@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
-from tensorkiln.sandbox import zygote
-from tensorkiln.sandbox.zygote import Exit, Order
+from tensorkiln.sandbox import child, zygote
+from tensorkiln.sandbox.child import Order
+from tensorkiln.sandbox.zygote import Exit
 
 # The child inherits these and no others, so that no key or credential reaches it.
 _INHERITED = ("LD_LIBRARY_PATH", "LOCPATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -54,13 +57,21 @@ class Sandbox:
         self._zygote = self._start()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        return subprocess.Popen(
-            # -P keeps the working folder off sys.path, all of which the child may read.
-            [sys.executable, "-P", "-m", zygote.__name__, self._entry],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=inherited | _FIXED,
-            start_new_session=True,
-        )
+        pipe = subprocess.PIPE
+        return _python(zygote.__name__, self._entry, stdin=pipe, stdout=pipe, bufsize=0)
+
+
+def start_resident(entry: str, order: Order, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
+    """A confined child with no time limit, which keeps `descriptors` open."""
+    return _python(child.__name__, entry, msgspec.json.encode(order).decode(), pass_fds=descriptors)
+
+
+def _python(*arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return subprocess.Popen(
+        # -P keeps the working folder off sys.path, all of which the child may read.
+        [sys.executable, "-P", "-m", *arguments],
+        env=inherited | _FIXED,
+        start_new_session=True,
+        **options,
+    )

@@ -12,28 +12,14 @@ import select
 import signal
 import sys
 import time
-import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NoReturn, TypeAlias
+from typing import Literal
 
 import msgspec
 
-from tensorkiln.sandbox.confine import confine
+from tensorkiln.sandbox.child import Order, run_confined
 
-Entry: TypeAlias = Callable[[Path, Path, list[str]], None]
-"""Takes the folder to read, the folder to write, and the confinement in force."""
-
-LOG_FILE = "child.log"
 _WATCH_SECONDS = 0.1
-
-
-class Order(msgspec.Struct):
-    readable: str
-    writable: str
-    seconds: float
-    memory: int
-    gpu: bool
 
 
 class Exit(msgspec.Struct):
@@ -43,36 +29,20 @@ class Exit(msgspec.Struct):
 
 
 def main(entry_name: str) -> None:
-    entry: Entry = pkgutil.resolve_name(entry_name)
+    pkgutil.resolve_name(entry_name)
     for line in sys.stdin.buffer:
         order = msgspec.json.decode(line, type=Order)
         # The pipe carries nothing: it closes when the child ends.
         ended, alive = os.pipe()
         pid = os.fork()
         if pid == 0:
-            _run(entry, order)
+            # In case the zygote is killed and nobody is left to watch the clock.
+            signal.alarm(int(order.seconds) + 5)
+            run_confined(entry_name, order)
         os.close(alive)
         ending = _watch(pid, ended, order)
         os.close(ended)
         os.write(sys.stdout.fileno(), msgspec.json.encode(ending) + b"\n")
-
-
-def _run(entry: Entry, order: Order) -> NoReturn:
-    code = 1
-    try:
-        readable, writable = Path(order.readable), Path(order.writable)
-        os.chdir(writable)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(os.open(LOG_FILE, os.O_WRONLY | os.O_CREAT, 0o600), 1)
-        os.dup2(1, 2)
-        # In case the zygote is killed and nobody is left to watch the clock.
-        signal.alarm(int(order.seconds) + 5)
-        entry(readable, writable, confine(readable, writable, memory=order.memory, gpu=order.gpu))
-        code = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
 
 
 def _watch(pid: int, ended: int, order: Order) -> Exit:

@@ -75,7 +75,7 @@ class Lane:
 
 class Batcher:
     def __init__(self, engine: Engine, info: EngineInfo, signature: Signature) -> None:
-        self.info = info
+        self.info, self.signature = info, signature
         self._engine = engine
         self._required = {spec.name for spec in signature.required}
         self._places: dict[Shapes, tuple[Lane, int]] = {}

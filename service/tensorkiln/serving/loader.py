@@ -2,12 +2,15 @@
 
 import logging
 import threading
-from contextlib import suppress
-from weakref import WeakValueDictionary
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from weakref import WeakValueDictionary, finalize
 
 from tensorkiln.documents import WARMUP_FILE, EngineInfo, Files, Portable
 from tensorkiln.errors import InferenceFailed, NotReady
 from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.confined import ConfinedEngine, Plan
+from tensorkiln.runtimes.engine import Engine
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.batcher import Batcher
 from tensorkiln.store import Store
@@ -23,7 +26,8 @@ class Rebuilding(NotReady):
 
 
 class Loader:
-    def __init__(self, store: Store, target: Target) -> None:
+    def __init__(self, store: Store, target: Target, *, allow_unconfined: bool) -> None:
+        self._allow_unconfined = allow_unconfined
         self._store = store
         self._target = target
         # Versions with one recipe share an engine, for as long as any of them holds it.
@@ -58,9 +62,12 @@ class Loader:
 
     def portable_info(self, version: Version, portable: Portable) -> EngineInfo:
         device = self._target.device_for(version.options)
+        if portable.runtime != ort.NAME and version.options.device != "cuda":
+            # Only a compile finds out whether a framework can use the GPU.
+            device = "cpu"
         return EngineInfo(
-            runtime=ort.NAME,
-            provider=ort.PROVIDERS[device],
+            runtime=portable.runtime,
+            provider=ort.PROVIDERS[device] if portable.runtime == ort.NAME else portable.runtime,
             device=device,
             precision=portable.precision,
             optimization="portable",
@@ -75,10 +82,10 @@ class Loader:
         if batcher := self._loaded.get(key):
             return batcher
         warmup = {name: blob for name, blob in portable.files.items() if name == WARMUP_FILE}
-        with self._store.blobs.checkout(files | warmup) as folder:
+        with ExitStack() as folders:
+            folder = folders.enter_context(self._store.blobs.checkout(files | warmup))
             try:
-                threads = self._target.cores if info.parallel else 1
-                engine = ort.OrtEngine(folder, info.device, threads)
+                engine = self._start(info, folder, folders)
             except Exception as error:
                 cause = ort.explain(error)
                 raise NotReady(f"model {version.name!r} cannot be loaded: {cause}") from error
@@ -88,3 +95,14 @@ class Loader:
                     engine.run(load_inputs(folder / WARMUP_FILE, portable.signature), spread=spread)
         self._loaded[key] = batcher = Batcher(engine, info, portable.signature)
         return batcher
+
+    def _start(self, info: EngineInfo, folder: Path, folders: ExitStack) -> Engine:
+        threads = self._target.cores if info.parallel else 1
+        if info.runtime == ort.NAME:
+            return ort.OrtEngine(folder, info.device, threads)
+        scratch = Path(folders.enter_context(self._store.blobs.scratch()))
+        plan = Plan(info.runtime, info.device, threads, self._allow_unconfined)
+        engine = ConfinedEngine(plan, folder, scratch)
+        # The files must outlast this call, for the child that replaces one that dies.
+        finalize(engine, folders.pop_all().close)
+        return engine

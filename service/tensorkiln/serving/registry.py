@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady
 from tensorkiln.runtimes.target import Target
-from tensorkiln.serving.endpoint import Endpoint
+from tensorkiln.serving.endpoint import Endpoint, Tally
 from tensorkiln.serving.loader import Loader, Rebuilding
 from tensorkiln.serving.scheduler import Scheduler
 from tensorkiln.store import Store, bell
@@ -24,12 +24,13 @@ _REBUILD_WAIT_SECONDS = 60
 
 
 class Registry:
-    def __init__(self, store: Store, target: Target) -> None:
+    def __init__(self, store: Store, target: Target, loader: Loader) -> None:
         self.target = target
         self.endpoints: dict[Route, Endpoint] = {}
         """The routes that are warm. An entry is replaced only by one that is warm too."""
+        self.tallies: dict[tuple[str, int], Tally] = {}
         self._store = store
-        self._loader = Loader(store, target)
+        self._loader = loader
         self._scheduler = Scheduler(target.cores)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._changed = asyncio.Event()
@@ -130,7 +131,8 @@ class Registry:
             cause = f": {version.error.error}" if version.error else ""
             raise NotReady(f"version {version.number} of {name!r} is {version.state}{cause}")
         batcher = await asyncio.to_thread(self._loader.load, version)
-        endpoint = Endpoint(version, version.portable.signature, batcher, self._scheduler)
+        tally = self.tallies.setdefault((name, version.number), Tally())
+        endpoint = Endpoint(version, batcher, self._scheduler, tally)
         self.endpoints[route] = endpoint
         return endpoint
 

@@ -32,6 +32,10 @@ class Staged:
     """The store holds a sound copy already."""
 
 
+def names_of(files: Iterable[Staged]) -> Files:
+    return {file.path.name: file.sha256 for file in files}
+
+
 class Blobs:
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir.absolute() / "blobs"

@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from tensorkiln.documents import Build, Options, Part, Portable, Problem, State, recipe_of
+from tensorkiln.documents import Build, Files, Options, Part, Portable, Problem, State, recipe_of
 from tensorkiln.errors import NotFound
+from tensorkiln.report import Report
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
 from tensorkiln.store.schema import builds, jobs, models, portables, versions
@@ -22,7 +23,10 @@ class Version(BaseModel):
     recipe: str
     format: str | None
     cached: bool
+    stage: str | None
     error: Problem | None
+    report: Report | None
+    artefacts: Files | None
     portable: Portable | None
     build: Build | None
     """The engine for the target that was asked about."""
@@ -30,6 +34,13 @@ class Version(BaseModel):
     @property
     def settled(self) -> bool:
         return self.state in ("ready", "failed")
+
+    def artefact(self, name: str) -> str | None:
+        """The blob of something that the compile wrote to be looked at, even if it then failed."""
+        if self.state != "ready":
+            return (self.artefacts or {}).get(name)
+        holders = (holder.artefacts for holder in (self.build, self.portable) if holder)
+        return next((artefacts[name] for artefacts in holders if name in artefacts), None)
 
 
 def is_version(name: str, number: int) -> sa.ColumnElement[bool]:
@@ -148,11 +159,13 @@ class Catalog:
         with self._database.write() as connection:
             uploads = connection.scalars(sa.select(versions.c.parts))
             wanted = {part["sha256"] for parts in uploads for part in parts}
+            listings = list(connection.scalars(sa.select(versions.c.artefacts)))
             for table in (portables, builds):
                 orphan = table.c.recipe.not_in(sa.select(versions.c.recipe))
                 connection.execute(table.delete().where(orphan))
-                for files in connection.scalars(sa.select(table.c.document["files"])):
-                    wanted.update(files.values())
+                for key in ("files", "artefacts"):
+                    listings += connection.scalars(sa.select(table.c.document[key]))
+            wanted.update(blob for files in listings if files for blob in files.values())
             self._blobs.sweep(wanted)
 
 

@@ -12,15 +12,9 @@ log = logging.getLogger(__name__)
 
 # These only tell models from the notes and scripts beside them; the content decides the format.
 _SUFFIXES = (
-    ".onnx",
-    ".onnxtxt",
-    ".onnxjson",
-    ".txtpb",
-    ".textproto",
-    ".zip",
-    ".tar",
-    ".tar.gz",
-    ".tgz",
+    *(".onnx", ".onnxtxt", ".onnxjson", ".txtpb", ".textproto"),
+    *(".pb", ".pbtxt", ".graphdef", ".keras", ".h5", ".hdf5", ".tflite", ".pt", ".pt2", ".jit"),
+    *(".zip", ".tar", ".tar.gz", ".tgz"),
 )
 
 

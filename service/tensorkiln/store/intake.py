@@ -5,9 +5,8 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Literal
 
-from tensorkiln.documents import Options, Part
+from tensorkiln.documents import Options, Part, PartRole
 from tensorkiln.errors import InvalidRequest, StorageFull, TooLarge
 from tensorkiln.store import Store
 
@@ -15,7 +14,7 @@ MAX_PARTS = 10_000
 
 
 class _Spool:
-    def __init__(self, path: Path, role: Literal["model", "samples"], filename: str) -> None:
+    def __init__(self, path: Path, role: PartRole, filename: str) -> None:
         self.path, self.role, self.filename = path, role, filename
         self.file = path.open("wb")
         self.hash = hashlib.sha256()
@@ -33,7 +32,7 @@ class Intake:
         self._cleanup = cleanup
         self._spools: dict[tuple[str, str], _Spool] = {}
 
-    def begin(self, role: Literal["model", "samples"], filename: str) -> None:
+    def begin(self, role: PartRole, filename: str) -> None:
         key = (role, filename if role == "model" else "")
         if key in self._spools:
             raise InvalidRequest(f"the {role} part {filename!r} repeats an earlier one")

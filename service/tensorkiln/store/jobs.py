@@ -2,12 +2,14 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from tensorkiln.documents import Build, Portable, Problem
-from tensorkiln.store.blobs import Blobs, Staged
+from tensorkiln.report import Report
+from tensorkiln.store.blobs import Blobs, Staged, names_of
 from tensorkiln.store.catalog import Version, is_version, select_versions
 from tensorkiln.store.database import Database
 from tensorkiln.store.schema import builds, jobs, models, portables, versions
@@ -52,11 +54,15 @@ class Jobs:
                     connection.execute(queued.values(state="compiling"))
                     return Job(lease, target, attempts, *select_versions(connection, target, this))
 
-    def renew(self, job: Job) -> bool:
+    def renew(self, job: Job, stage: str | None = None) -> bool:
         """False when the job has gone to another worker, or its version was deleted."""
         with self._database.write() as connection:
             renewal = jobs.update().where(_held(job)).values(lease_ends=_lease_end())
-            return connection.execute(renewal).rowcount > 0
+            if not connection.execute(renewal).rowcount:
+                return False
+            this = is_version(job.version.name, job.version.number)
+            connection.execute(versions.update().where(this).values(stage=stage))
+            return True
 
     def release(self, job: Job) -> None:
         """Hand a job back without counting the attempt."""
@@ -77,13 +83,28 @@ class Jobs:
         with self._database.change(models.c.name == job.version.name) as connection:
             _finish(connection, job, state="ready", format=portable.format, cached=True)
 
-    def fail(self, job: Job, problem: Problem, format: str | None) -> None:
+    def fail(
+        self,
+        job: Job,
+        problem: Problem,
+        format: str | None = None,
+        report: Report | None = None,
+        artefacts: Sequence[Staged] = (),
+    ) -> None:
         with self._database.change(models.c.name == job.version.name) as connection:
             if job.version.state == "ready":
                 # A failed rebuild never demotes a version: its portable form keeps serving.
                 connection.execute(jobs.delete().where(_held(job)))
-            else:
-                _finish(connection, job, state="failed", format=format, error=problem.model_dump())
+            elif _finish(
+                connection,
+                job,
+                state="failed",
+                format=format,
+                error=problem.model_dump(),
+                report=report.model_dump() if report else None,
+                artefacts=names_of(artefacts),
+            ):
+                self._blobs.keep(artefacts)
 
     def rebuild(self, version: Version, target: str) -> None:
         """Forget the version's engine for this target, and queue a job to make it anew."""
@@ -114,7 +135,7 @@ def _finish(connection: sa.Connection, job: Job, **outcome: object) -> bool:
     if not connection.execute(jobs.delete().where(_held(job))).rowcount:
         return False
     this = is_version(job.version.name, job.version.number)
-    connection.execute(versions.update().where(this).values(**outcome))
+    connection.execute(versions.update().where(this).values(stage=None, **outcome))
     return True
 
 

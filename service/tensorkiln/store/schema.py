@@ -40,7 +40,11 @@ versions = Table(
     Column("recipe", String, nullable=False, index=True),
     Column("format", String),
     Column("cached", Boolean, nullable=False),
+    Column("stage", String),
+    # These three are for a version that failed. A ready one has its portable and its build.
     Column("error", JSON(none_as_null=True)),
+    Column("report", JSON(none_as_null=True)),
+    Column("artefacts", JSON(none_as_null=True)),
 )
 
 portables = Table(

@@ -1,72 +1,54 @@
-"""ONNX as users have it, made into one sorted, named model that this runtime can load."""
+"""ONNX, in each of its encodings."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import threading
 
-import onnx
+import onnxruntime
 
-from tensorkiln.documents import MODEL_FILE, Device, Options
-from tensorkiln.errors import DeviceUnavailable, InvalidModel, UnsupportedOp
-from tensorkiln.formats.onnx import interface, opsets, repairs, validate, weights
+from tensorkiln.errors import InvalidModel
+from tensorkiln.formats.onnx import traits, walk
+from tensorkiln.formats.onnx.imported import import_onnx
+from tensorkiln.formats.onnx.read import find_model
+from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.formats.unpack import Upload
-from tensorkiln.runtimes.ort import OrtEngine, explain
-from tensorkiln.tensors import Signature
+from tensorkiln.runtimes import ort
+from tensorkiln.tensors import Tensors
+
+_LOOP_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Imported:
-    model: onnx.ModelProto
-    folder: Path
-    """Holds the model and, in a file beside it, its weights."""
-    signature: Signature
-    reference: OrtEngine
-    """The model with no optimization at all."""
+def recognize(upload: Upload) -> Found | None:
+    found = find_model(upload)
+    return Found("onnx", upload, *found) if found else None
 
 
-def normalize(
-    model: onnx.ModelProto, name: str, upload: Upload, options: Options, folder: Path
-) -> repairs.Labels:
-    """Change `model`, which came from `upload[name]`, in place. Its weights go to `folder`."""
-    validate.refuse_embedded_engines(model)
-    weights.gather(model, name, upload, folder)
-    repairs.name_nodes(model)
-    validate.check_structure(model)
-    repairs.flatten(model)
-    labels = repairs.unwrap_zip_maps(model)
-    interface.state_inputs(model, options.stated_inputs())
-    interface.choose_outputs(model, options.output)
-    validate.check_ops(model)
-    opsets.fit_to_runtime(model)
-    repairs.pin_locale(model)
-    repairs.name_nodes(model)
-    return labels
+def open_original(found: Found, context: Context) -> Original:
+    if context.options.signature is not None:
+        raise InvalidModel("signature= is for SavedModels and TorchScript; ONNX has only one")
+    imported = import_onnx(found.parsed, found.name, found.upload, context)
+    model = imported.model
+    loops = any(node.op_type == "Loop" for node in walk.all_nodes(model))
+    random = traits.random_node(model)
+    return Original(
+        runtime=ort.NAME,
+        signature=imported.signature,
+        engine=_Impatient(imported.reference) if loops else imported.reference,
+        hints=traits.hints_of(model),
+        random=f"node {walk.describe(random)}" if random else None,
+        imported=imported,
+    )
 
 
-def load(
-    model: onnx.ModelProto, labels: repairs.Labels, folder: Path, device: Device, threads: int
-) -> Imported:
-    """Let the runtime judge the types and shapes of a normalized model."""
-    unused = interface.drop_unused_inputs(model)
-    (folder / MODEL_FILE).write_bytes(model.SerializeToString())
-    try:
-        reference = _open(folder, "cpu", threads)
-    except UnsupportedOp:
-        # Some ops, and some of their types, exist on the GPU only.
-        if device == "cpu":
-            raise
-        reference = _open(folder, device, threads)
-    interface.type_outputs(model, reference.session)
-    return Imported(model, folder, interface.signature_of(model, unused, labels), reference)
+class _Impatient:
+    """Made-up inputs can send a Loop round for ever."""
 
+    def __init__(self, engine: ort.OrtEngine) -> None:
+        self._engine = engine
 
-def _open(folder: Path, device: Device, threads: int) -> OrtEngine:
-    try:
-        return OrtEngine(folder, device, threads)
-    except (DeviceUnavailable, MemoryError):
-        raise
-    except Exception as error:
-        if "bad_alloc" in str(error):
-            raise MemoryError from error
-        marks = ("NOT_IMPLEMENTED", "not a registered function", "No Op registered")
-        kind = UnsupportedOp if any(mark in str(error) for mark in marks) else InvalidModel
-        raise kind(f"ONNX Runtime cannot load the model: {explain(error)}") from None
+    def run(self, inputs: Tensors, *, spread: bool = False) -> Tensors:
+        options = onnxruntime.RunOptions()
+        stop = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
+        stop.start()
+        try:
+            return self._engine.run(inputs, spread=spread, options=options)
+        finally:
+            stop.cancel()

@@ -20,7 +20,8 @@ def refuse_embedded_engines(model: onnx.ModelProto) -> None:
         if node.op_type == "EPContext":
             raise UnsafeModel(
                 f"node {walk.describe(node)} carries a precompiled engine, which cannot be "
-                "checked; upload the model that it was compiled from"
+                "checked; upload the model that it was compiled from",
+                [node.name],
             )
     # ONNX Runtime can be told to read session options, output paths among them, from this key.
     walk.keep_only(model.metadata_props, (p for p in model.metadata_props if p.key != "ort_config"))
@@ -70,5 +71,6 @@ def check_ops(model: onnx.ModelProto) -> None:
         named = [f"{n.name!r} uses {n.domain or 'ai.onnx'}::{n.op_type}" for n in unknown[:10]]
         raise UnsupportedOp(
             f"ONNX Runtime does not have every op of this model: node {', '.join(named)}. "
-            "Export it with standard ops, or cut those nodes off with output="
+            "Export it with standard ops, or cut those nodes off with output=",
+            [node.name for node in unknown],
         )

@@ -27,7 +27,10 @@ def upgrade() -> None:
         sa.Column("recipe", sa.String, nullable=False, index=True),
         sa.Column("format", sa.String),
         sa.Column("cached", sa.Boolean, nullable=False),
+        sa.Column("stage", sa.String),
         sa.Column("error", sa.JSON),
+        sa.Column("report", sa.JSON),
+        sa.Column("artefacts", sa.JSON),
     )
     op.create_table(
         "portables",

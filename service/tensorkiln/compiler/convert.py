@@ -1,0 +1,94 @@
+"""Tries each route from a framework to ONNX, and keeps the first that gives the same answers."""
+
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.trial import Trials
+from tensorkiln.documents import Options
+from tensorkiln.formats.onnx import walk
+from tensorkiln.formats.onnx.imported import Imported, import_onnx
+from tensorkiln.formats.original import Context, Conversion, Original, Unconvertible
+from tensorkiln.report import Candidate, Report
+from tensorkiln.runtimes import ort
+from tensorkiln.tensors import FREE, Signature, Tensors
+
+
+def convert(
+    original: Original, trials: Trials, context: Context, report: Report
+) -> Imported | None:
+    """None if no route holds; the report says why. Else `trials` is fitted to the ONNX model."""
+    for conversion in original.conversions:
+        candidate = Candidate(name=conversion.name, runtime=ort.NAME, precision=original.precision)
+        try:
+            imported = _import(conversion, trials, context)
+            signature = _served_signature(trials.signature, imported.signature)
+            unused = {spec.name for spec in signature.inputs if spec.unused}
+            cases = [replace(case, inputs=_without(case.inputs, unused)) for case in trials.cases]
+            results = [imported.reference.run(case.inputs, spread=True) for case in cases]
+            difference = worst_difference(results, [case.outputs for case in cases])
+            if difference.acceptable:
+                trials.signature, trials.cases = signature, cases
+                return replace(imported, signature=signature)
+            candidate.error = difference.error if math.isfinite(difference.error) else None
+            candidate.rejected = f"the converted model's {difference}"
+        # Converters fail in every way there is, and the framework can still serve the model.
+        except Exception as error:
+            candidate.rejected = ort.explain(error) or type(error).__name__
+        report.candidates.append(candidate)
+    return None
+
+
+def _import(conversion: Conversion, trials: Trials, context: Context) -> Imported:
+    folder = Path(tempfile.mkdtemp(dir=context.folder))
+    path = conversion.convert(folder, trials.signature, [case.inputs for case in trials.cases])
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    _declare(model, trials.signature)
+    files = {str(each.relative_to(folder)): each for each in folder.rglob("*") if each.is_file()}
+    options = Options(output=[spec.name for spec in trials.signature.outputs])
+    return import_onnx(
+        model, str(path.relative_to(folder)), files, replace(context, options=options)
+    )
+
+
+def _declare(model: onnx.ModelProto, signature: Signature) -> None:
+    """Make the model take what the original takes. Exporters declare the sizes that they saw."""
+    specs = {spec.name: spec for spec in signature.inputs}
+    for value in model.graph.input:
+        if value.name in specs and value.type.HasField("tensor_type"):
+            shape = specs[value.name].shape
+            sizes = None if shape is None else [None if size == FREE else size for size in shape]
+            element = value.type.tensor_type.elem_type
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, sizes))
+    bodies = [body for node in walk.all_nodes(model) for body in walk.subgraphs(node)]
+    for graph in (model.graph, *bodies):
+        graph.ClearField("value_info")
+        for value in graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+
+
+def _served_signature(original: Signature, converted: Signature) -> Signature:
+    taken = {spec.name: spec for spec in converted.inputs if not spec.unused}
+    inputs = []
+    for spec in original.inputs:
+        own = taken.pop(spec.name, None)
+        if spec.optional and not spec.unused and not (own and own.optional):
+            raise Unconvertible(f"the converted model cannot leave out or replace {spec.name!r}")
+        # An input that the converter dropped was varied in the trials, which shows if it mattered.
+        inputs.append(spec if own else spec.model_copy(update={"optional": True, "unused": True}))
+    if extra := [name for name, spec in taken.items() if not spec.optional]:
+        raise Unconvertible(f"the converted model needs the further input {extra[0]!r}")
+    outputs = [
+        spec.model_copy(update={"shape": own.shape}) if spec.shape is None else spec
+        for spec, own in zip(original.outputs, converted.outputs, strict=True)
+    ]
+    return Signature(inputs=tuple(inputs), outputs=tuple(outputs))
+
+
+def _without(inputs: Tensors, names: set[str]) -> Tensors:
+    return {name: array for name, array in inputs.items() if name not in names}

@@ -1,0 +1,58 @@
+"""Serves a model on its own framework, where no conversion could be proven."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.trial import Trials
+from tensorkiln.documents import ORIGINAL_FILE, Device, EngineInfo
+from tensorkiln.errors import DeviceUnavailable, VerificationFailed
+from tensorkiln.formats.original import Context, Original
+from tensorkiln.report import Candidate, Report
+from tensorkiln.runtimes.engine import load_on_framework
+
+
+def fall_back(
+    original: Original, trials: Trials, context: Context, report: Report, folder: Path
+) -> EngineInfo:
+    assert original.file
+    runtime = original.runtime
+    device: Device = "cuda" if context.device == "cuda" and original.has_gpu else "cpu"
+    if context.options.device == "cuda" != device:
+        raise DeviceUnavailable(f"the model must run on {runtime}, which has no GPU support here")
+    error = None if trials.unverifiable else _error_on(device, original, trials, context)
+    shutil.copyfile(original.file, folder / ORIGINAL_FILE)
+
+    rejections = (f"{each.name}: {each.rejected}" for each in report.candidates)
+    reasons = [trials.unverifiable or "; ".join(rejections) or "it has no route to ONNX"]
+    report.verification = trials.verification(error)
+    report.candidates.append(
+        Candidate(
+            name="original", runtime=runtime, precision=original.precision, error=error, chosen=True
+        )
+    )
+    return EngineInfo(
+        runtime=runtime,
+        provider=runtime,
+        device=device,
+        precision=original.precision,
+        optimization="none",
+        batching=False,
+        batching_reason="rows can be proven independent only in an ONNX graph",
+        fallback_reason=". ".join(reasons + ([original.advice] if original.advice else [])),
+    )
+
+
+def _error_on(device: Device, original: Original, trials: Trials, context: Context) -> float:
+    """Load the file afresh, as the server will, and compare it with the recorded answers."""
+    assert original.file
+    scratch = Path(tempfile.mkdtemp(dir=context.folder))
+    engine = load_on_framework(original.runtime, original.file, device, context.cores, scratch)
+    # Backwards, so that an answer which depends on the calls before it shows.
+    cases = trials.cases[::-1]
+    results = [engine.run({name: a.copy() for name, a in case.inputs.items()}) for case in cases]
+    difference = worst_difference(results, [case.outputs for case in cases])
+    if not difference.acceptable:
+        raise VerificationFailed(f"loaded again on the {device}, the model's {difference}")
+    return difference.error

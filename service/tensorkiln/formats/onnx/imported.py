@@ -1,0 +1,80 @@
+"""ONNX as users have it, made into one sorted, named model that this runtime can load."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from tensorkiln.documents import MODEL_FILE, Device, Options
+from tensorkiln.errors import DeviceUnavailable, InvalidModel, UnsupportedOp
+from tensorkiln.formats.onnx import interface, opsets, repairs, validate, weights
+from tensorkiln.formats.original import Context
+from tensorkiln.formats.unpack import Upload
+from tensorkiln.runtimes.ort import OrtEngine, explain
+from tensorkiln.tensors import Signature
+
+
+@dataclass(frozen=True)
+class Imported:
+    model: onnx.ModelProto
+    folder: Path
+    """Holds the model and, in a file beside it, its weights."""
+    signature: Signature
+    reference: OrtEngine
+    """The model with no optimization at all."""
+
+
+def import_onnx(model: onnx.ModelProto, name: str, upload: Upload, context: Context) -> Imported:
+    """Takes over `model`, which came from `upload[name]`."""
+    folder = Path(tempfile.mkdtemp(dir=context.folder))
+    labels = _normalize(model, name, upload, context.options, folder)
+    return _load(model, labels, folder, context.device, context.cores)
+
+
+def _normalize(
+    model: onnx.ModelProto, name: str, upload: Upload, options: Options, folder: Path
+) -> repairs.Labels:
+    validate.refuse_embedded_engines(model)
+    weights.gather(model, name, upload, folder)
+    repairs.name_nodes(model)
+    validate.check_structure(model)
+    repairs.flatten(model)
+    labels = repairs.unwrap_zip_maps(model)
+    interface.state_inputs(model, options.stated_inputs())
+    interface.choose_outputs(model, options.output)
+    validate.check_ops(model)
+    opsets.fit_to_runtime(model)
+    repairs.pin_locale(model)
+    repairs.name_nodes(model)
+    return labels
+
+
+def _load(
+    model: onnx.ModelProto, labels: repairs.Labels, folder: Path, device: Device, threads: int
+) -> Imported:
+    """Let the runtime judge the types and shapes of a normalized model."""
+    unused = interface.drop_unused_inputs(model)
+    (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+    try:
+        reference = _open(folder, "cpu", threads)
+    except UnsupportedOp:
+        # Some ops, and some of their types, exist on the GPU only.
+        if device == "cpu":
+            raise
+        reference = _open(folder, device, threads)
+    interface.type_outputs(model, reference.session)
+    return Imported(model, folder, interface.signature_of(model, unused, labels), reference)
+
+
+def _open(folder: Path, device: Device, threads: int) -> OrtEngine:
+    try:
+        return OrtEngine(folder, device, threads)
+    except (DeviceUnavailable, MemoryError):
+        raise
+    except Exception as error:
+        if "bad_alloc" in str(error):
+            raise MemoryError from error
+        marks = ("NOT_IMPLEMENTED", "not a registered function", "No Op registered")
+        kind = UnsupportedOp if any(mark in str(error) for mark in marks) else InvalidModel
+        raise kind(f"ONNX Runtime cannot load the model: {explain(error)}") from None

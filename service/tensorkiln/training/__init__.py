@@ -1,0 +1,1 @@
+"""A training optimizer's state, in one form for all formats."""
