@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from tensorkiln.errors import InvalidModel, UnsupportedOp, listing
-from tensorkiln.formats.onnx import walk
+from tensorkiln.formats.onnx import training, walk
 from tensorkiln.formats.onnx.repairs import Labels
 from tensorkiln.tensors import DATATYPES, FREE, Shape, Signature, TensorSpec
 
@@ -19,7 +19,7 @@ def state_inputs(model: onnx.ModelProto, stated: list[TensorSpec]) -> None:
     for spec in stated:
         if spec.name not in inputs:
             raise InvalidModel(f"input={spec.name!r} is none of the inputs: {listing(inputs)}")
-        own = _spec_of(inputs[spec.name], "input")
+        own = spec_of(inputs[spec.name], "input")
         assert spec.shape is not None
         # A size that the model fixes stays fixed where the user leaves it free.
         sizes = zip(spec.shape, own.shape or spec.shape, strict=False)
@@ -38,7 +38,7 @@ def state_inputs(model: onnx.ModelProto, stated: list[TensorSpec]) -> None:
 
 
 def choose_outputs(model: onnx.ModelProto, names: list[str]) -> None:
-    """Serve `names`, or else the model's own outputs, and drop all that they do not need."""
+    """Serve `names`, or else the model's inference outputs, and drop all that they do not need."""
     graph = model.graph
     tensors = walk.given_names(graph).union(*(node.output for node in graph.node)) - {""}
     for name in names:
@@ -48,7 +48,9 @@ def choose_outputs(model: onnx.ModelProto, names: list[str]) -> None:
                 f"output={name!r} is no tensor of the model; alike: {listing(alike)}"
             )
     declared = {value.name: value for value in (*graph.input, *graph.output)}
-    names = names or list(dict.fromkeys(value.name for value in graph.output))
+    if not names:
+        updates = set(training.update_outputs(graph))
+        names = list(dict.fromkeys(each.name for each in graph.output if each.name not in updates))
     if not names:
         raise InvalidModel("the model declares no outputs; choose some with output=")
     walk.keep_only(graph.output, (declared.get(n) or onnx.ValueInfoProto(name=n) for n in names))
@@ -86,7 +88,7 @@ def drop_unused_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
     for value in graph.input:
         if value.name not in needed:
             with suppress(UnsupportedOp):
-                unused.append(_spec_of(value, "input", optional=True, unused=True))
+                unused.append(spec_of(value, "input", optional=True, unused=True))
     walk.keep_only(graph.input, (value for value in graph.input if value.name in needed))
     return unused
 
@@ -95,12 +97,12 @@ def signature_of(model: onnx.ModelProto, unused: list[TensorSpec], labels: Label
     graph = model.graph
     defaults = walk.weight_names(graph)
     inputs = [
-        _spec_of(
+        spec_of(
             each, "input", optional=each.name in defaults or each.type.HasField("optional_type")
         )
         for each in graph.input
     ]
-    outputs = [_spec_of(each, "output", labels=labels.get(each.name)) for each in graph.output]
+    outputs = [spec_of(each, "output", labels=labels.get(each.name)) for each in graph.output]
     return Signature(inputs=(*inputs, *unused), outputs=tuple(outputs))
 
 
@@ -109,7 +111,7 @@ def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
     return (value.type.optional_type.elem_type if optional else value.type).tensor_type
 
 
-def _spec_of(value: onnx.ValueInfoProto, role: str, **more: Any) -> TensorSpec:
+def spec_of(value: onnx.ValueInfoProto, role: str, **more: Any) -> TensorSpec:
     tensor = _tensor_type(value) if role == "input" else value.type.tensor_type
     kind = (value.type.WhichOneof("value") or "untyped value").removesuffix("_type")
     if tensor.elem_type in onnx.helper.get_all_tensor_dtypes():

@@ -17,6 +17,7 @@ from tensorkiln.errors import InvalidModel, UnsafeModel, listing
 from tensorkiln.formats.onnx.walk import all_tensors
 from tensorkiln.formats.strangers import identify
 from tensorkiln.formats.unpack import Upload
+from tensorkiln.tensors import Array
 
 # Shape inference reads the values of small tensors, so those stay in the graph.
 _SMALL = 4096
@@ -33,6 +34,20 @@ def gather(model: onnx.ModelProto, model_name: str, upload: Upload, folder: Path
             elif math.prod(tensor.dims) > _SMALL and tensor.HasField("raw_data"):
                 start = _align(weights)
                 _point_at(tensor, start, weights.write(tensor.raw_data))
+
+
+def values_of(tensor: onnx.TensorProto, model_name: str, upload: Upload) -> Array:
+    """Read one tensor of a model that has not been gathered, and leave it as it is."""
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        path, offset, length = _extent(tensor, model_name, upload)
+        tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        with path.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError):
+        raise InvalidModel(f"tensor {tensor.name!r} has no data of its type and shape") from None
 
 
 def save(model: onnx.ModelProto, source: Path, folder: Path) -> None:
@@ -75,6 +90,19 @@ def _read_back(tensors: Iterable[onnx.TensorProto], weights: Path) -> bool:
 def _take_external(
     tensor: onnx.TensorProto, model_name: str, upload: Upload, weights: BinaryIO
 ) -> None:
+    path, offset, length = _extent(tensor, model_name, upload)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if length <= _SMALL:
+            _inline(tensor, file.read(length))
+        else:
+            _point_at(tensor, _align(weights), length)
+            for done in range(0, length, _CHUNK):
+                weights.write(file.read(min(_CHUNK, length - done)))
+
+
+def _extent(tensor: onnx.TensorProto, model_name: str, upload: Upload) -> tuple[Path, int, int]:
+    """The file, offset and length of an external tensor's data."""
     place = {entry.key: entry.value for entry in tensor.external_data}
     location = place.get("location", "")
     path = _locate(tensor.name, location, model_name, upload)
@@ -90,14 +118,7 @@ def _take_external(
             f"tensor {tensor.name!r} needs bytes {offset} to {offset + length} of {location!r}, "
             f"which has {size}: that file is {what}"
         )
-    with path.open("rb") as file:
-        file.seek(offset)
-        if length <= _SMALL:
-            _inline(tensor, file.read(length))
-        else:
-            _point_at(tensor, _align(weights), length)
-            for done in range(0, length, _CHUNK):
-                weights.write(file.read(min(_CHUNK, length - done)))
+    return path, offset, length
 
 
 def _locate(tensor: str, location: str, model_name: str, upload: Upload) -> Path:
