@@ -35,6 +35,7 @@ WEIGHTS = {
     "lstm_r": (1, 12, 3),
 }
 ROWS = "s = Shape(x) n = Gather(s, at0) "
+NUMBERS = "s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) "
 
 COUPLED = {
     "mean": "m = ReduceMean(x, at0) y = Sub(x, m)",
@@ -52,8 +53,8 @@ COUPLED = {
     "scramble back": "t = Transpose(x) y = Reshape(t, fours)",
     "dynamic quantization": "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
     "row count": ROWS + "f = Cast <to = 1> (n) y = Div(x, f)",
-    "row number": "s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) "
-    "u = Unsqueeze(r, at1) f = Cast <to = 1> (u) y = Add(x, f)",
+    "row number": NUMBERS + "u = Unsqueeze(r, at1) f = Cast <to = 1> (u) y = Add(x, f)",
+    "next row": NUMBERS + "p = Sub(r, one) y = Gather(x, p)",
     "only past 1e6": "m = ReduceMax(x) c = Greater(m, big) n = Neg(x) y = Where(c, n, x)",
     "only past 2^62 rows": ROWS + "c = Greater(n, far) m = Neg(x) y = Where(c, m, x)",
     "rows as time": "s = Constant <value_ints = [-1, 2, 2]> () r = Reshape(x, s) "
@@ -66,6 +67,7 @@ INDEPENDENT = {
     "computed shape": ROWS + "t = Concat <axis = 0> (n, two, rest) y = Reshape(x, t)",
     "class token": ROWS
     + "t = Concat <axis = 0> (n, four) e = Expand(big, t) y = Concat <axis = 1> (e, x)",
+    "own row by number": NUMBERS + "y = Gather(x, r)",
     "weights first": "t = Transpose(x) p = MatMul(w, t) y = Transpose(p)",
     "einsum": 'y = Einsum <equation = "...i,ij->...j"> (x, w)',
     "whole slice": "y = Slice(x, at0, far, at0)",
@@ -109,6 +111,25 @@ def test_a_reshape_that_is_right_only_at_some_lengths(server):
         r = Reshape(x, pairs) m = Softmax(r) s = Shape(x) y = Reshape(m, s)
     }"""
     assert "regroups" in server.serve(model(graph, pairs=[-1, 2])).engine["batching_reason"]
+
+
+def test_a_mask_that_is_indexed_by_row_number_is_merged_only_if_it_fits_its_ids(server):
+    # As transformers exports it. With too short a mask, a row would read on into the next one.
+    graph = """(float[N, L] ids, float[N, L] mask) => (float[] y) {
+        size = Shape(ids) rows = Gather(size, zero) length = Gather(size, one)
+        row = Range(zero, rows, one) column = Unsqueeze(row, at1)
+        position = Range(zero, length, one)
+        width = Shape <start = 1> (mask) start = Mul(column, width) index = Add(start, position)
+        flat = Reshape(mask, rest) picked = Gather(flat, index) y = Mul(ids, picked)
+    }"""
+    served = server.serve(model(graph, **WEIGHTS))
+    assert served.engine["batching"] and served.engine["batching_aligned"]
+    short = {"ids": floats(1, 3), "mask": floats(1, 2)}
+    whole = {"ids": floats(1, 3), "mask": floats(1, 3)}
+    for _ in range(3):
+        outputs = all_at_once(server, served, [short, whole] * 8)
+        assert all(each["code"] == "inference_failed" for each in outputs[::2])
+        assert all((each["y"] == floats(1, 3) ** 2).all() for each in outputs[1::2])
 
 
 def test_batching_option(server):

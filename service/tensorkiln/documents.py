@@ -125,6 +125,8 @@ class EngineInfo(BaseModel, frozen=True):
     optimization: str
     batching: bool
     batching_reason: str
+    batching_aligned: bool = False
+    """Only requests whose inputs agree in the free sizes of each axis are merged."""
     fallback_reason: str | None = None
     """Why the model runs on its own framework, and what would get it compiled."""
     steady: bool = False

@@ -74,6 +74,9 @@ class Worker:
             jobs.fail(job, Problem(**error.document()))
         except Abandoned:
             log.warning("the compile of %s version %s was broken off", version.name, version.number)
+        except Exception:
+            # The lease will lapse, and the job be tried again.
+            log.exception("the compile of %s version %s broke", version.name, version.number)
         except KeyboardInterrupt:
             jobs.release(job)
             raise

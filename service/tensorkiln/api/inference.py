@@ -1,6 +1,7 @@
 """The routes of the Open Inference Protocol."""
 
 import asyncio
+import os
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -39,10 +40,11 @@ async def statistics(services: Shared) -> dict[str, object]:
     """Requests and their total time since this API process started, for each version."""
     tallies = sorted(services.registry.tallies.items())
     return {
+        "process": os.getpid(),
         "model_stats": [
             {"name": name, "version": str(number), "inference_stats": tally.document()}
             for (name, number), tally in tallies
-        ]
+        ],
     }
 
 

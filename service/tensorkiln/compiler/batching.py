@@ -1,5 +1,6 @@
 """Decides whether requests may share a run. Both the graph and the engine must say yes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from tensorkiln.tensors import DATATYPES, FLOATS, Array, Tensors
 class Verdict:
     batching: bool
     reason: str
+    aligned: bool = False
 
 
 def decide(imported: Imported, trials: Trials, engine: Engine, options: Options) -> Verdict:
@@ -26,12 +28,23 @@ def decide(imported: Imported, trials: Trials, engine: Engine, options: Options)
     if trials.unverifiable:
         return Verdict(False, trials.unverifiable)
     try:
-        prove_independent(imported.model, imported.signature)
+        aligned = _prove(imported)
         required = {spec.name for spec in imported.signature.required}
         check_by_running(engine, [case for case in trials.cases if case.inputs.keys() == required])
     except Coupled as reason:
         return Verdict(False, str(reason))
-    return Verdict(True, "rows are independent, by analysis of the graph and by running the engine")
+    return Verdict(
+        True, "rows are independent, by analysis of the graph and by running the engine", aligned
+    )
+
+
+def _prove(imported: Imported) -> bool:
+    """Return whether the proof had to assume that the inputs are aligned."""
+    with suppress(Coupled):
+        prove_independent(imported.model, imported.signature, aligned=False)
+        return False
+    prove_independent(imported.model, imported.signature, aligned=True)
+    return True
 
 
 def check_by_running(engine: Engine, cases: list[Case]) -> None:

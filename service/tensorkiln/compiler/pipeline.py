@@ -133,6 +133,7 @@ class Compilation:
             optimization=level,
             batching=verdict.batching,
             batching_reason=verdict.reason,
+            batching_aligned=verdict.aligned,
             steady=steady,
             parallel=not trials.cases or trials.slowest > _PARALLEL_SECONDS,
         )

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.engine import Engine
-from tensorkiln.tensors import Shape, Signature, Tensors
+from tensorkiln.tensors import FREE, Shape, Signature, Tensors
 
 Result: TypeAlias = Tensors | Exception
 Call: TypeAlias = tuple[Tensors, int, Callable[[Result], None]]
@@ -107,4 +107,14 @@ class Batcher:
             and {name for name, _ in shapes} == self._required
             and len({shape[0] for _, shape in shapes}) == 1
             and all(0 not in shape for _, shape in shapes)
+            and (not self.info.batching_aligned or self._is_aligned(dict(shapes)))
         )
+
+    def _is_aligned(self, shapes: dict[str, Shape]) -> bool:
+        free = {
+            (axis, shapes[spec.name][axis])
+            for spec in self.signature.required
+            for axis, size in enumerate(spec.shape or ())
+            if size == FREE
+        }
+        return len(free) == len(dict(free))

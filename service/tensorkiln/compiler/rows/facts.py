@@ -11,7 +11,7 @@ import onnx
 
 from tensorkiln.tensors import Array
 
-_ROWS = "rows"
+_ROWS, _SIGNED = "rows", "integer"
 _serial = itertools.count()
 
 
@@ -28,7 +28,29 @@ class Size:
 
     @classmethod
     def unknown(cls) -> Self:
-        return cls(1, (f"s{next(_serial)}",))
+        """Some dimension."""
+        return cls(1, (f"size{next(_serial)}",))
+
+    @classmethod
+    def any_integer(cls) -> Self:
+        return cls(1, (f"{_SIGNED}{next(_serial)}",))
+
+    def clipped(self, most: int) -> "Size":
+        """The smaller of the two, as when a table of positions is cut to the input's length."""
+        return Size(1, (f"{self._clipping}{most})",))
+
+    def is_clipped(self, whole: "Size") -> bool:
+        only = self.symbols[0] if self.factor == len(self.symbols) == 1 else ""
+        return only.startswith(whole._clipping)
+
+    @property
+    def _clipping(self) -> str:
+        return f"min({self.factor}*{'*'.join(self.symbols)},"
+
+    @property
+    def is_natural(self) -> bool:
+        """Whether it cannot be negative."""
+        return self.factor >= 0 and not any(each.startswith(_SIGNED) for each in self.symbols)
 
     @property
     def has_rows(self) -> bool:
@@ -50,12 +72,24 @@ class Size:
         return Size(self.factor // other.factor, tuple(sorted(left.elements())))
 
 
+ZERO = Size(0)
 ONE = Size(1)
 ROWS = Size(1, (_ROWS,))
 
 
 def product(sizes: Iterable[Size]) -> Size:
     return reduce(Size.__mul__, sizes, ONE)
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """Each value is its row's number times `stride`, plus an offset that all rows share."""
+
+    stride: Size
+    below: Size
+    """The offset is at least 0, and less than this."""
+    first_only: bool = False
+    """It holds for the first value along the last axis. The others are like any data."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +103,9 @@ class Fact:
     values: Array | None = None
     """For a small integer tensor, such as a shape: each element as a `Size`."""
     constant: onnx.TensorProto | None = None
+    placed_by: str | None = None
+    """The node that made its values depend on their row's place in the batch."""
+    numbering: Numbering | None = None
 
     @property
     def axis(self) -> int | None:

@@ -1,24 +1,27 @@
 """The walk through the graph."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import onnx
 
-from tensorkiln.compiler.rows import sizes
+from tensorkiln.compiler.rows import numbering, sizes
 from tensorkiln.compiler.rows.facts import ROWS, Coupled, Fact, Size
-from tensorkiln.compiler.rows.rules import RULES, Rule, sliced_shape
+from tensorkiln.compiler.rows.moving import sliced_shape
+from tensorkiln.compiler.rows.rules import RULES, Rule
 from tensorkiln.compiler.rows.shaping import SHAPING
 from tensorkiln.compiler.rows.step import Step, constant_fact
 from tensorkiln.formats.onnx import walk
 from tensorkiln.tensors import FREE, Signature
 
 
-def prove_independent(model: onnx.ModelProto, signature: Signature) -> None:
+def prove_independent(model: onnx.ModelProto, signature: Signature, *, aligned: bool) -> None:
     """Raise `Coupled` unless row i of every output depends on row i of the inputs alone.
 
-    Optional inputs count as their defaults: a request that sends one is never merged.
+    Optional inputs count as their defaults: a request that sends one is never merged. `aligned`
+    assumes that inputs agree in the free sizes of each axis, as ids and their mask do.
     """
-    facts = _given(model.graph, signature)
+    facts = _given(model.graph, signature, aligned)
     opsets = walk.opsets_of(model)
     for node in model.graph.node:
         try:
@@ -29,6 +32,8 @@ def prove_independent(model: onnx.ModelProto, signature: Signature) -> None:
             raise Coupled(f"node {walk.describe(node)} has a form that no rule covers") from None
         facts.update(zip(filter(None, node.output), outputs, strict=True))
     for spec in signature.outputs:
+        if culprit := facts[spec.name].placed_by:
+            raise Coupled(f"node {culprit} makes an answer depend on its row's place in the batch")
         if (facts[spec.name].shape or ())[:1] != (ROWS,):
             raise Coupled(f"output {spec.name!r} does not have one row for each row of the inputs")
 
@@ -55,15 +60,16 @@ def is_steady(model: onnx.ModelProto, signature: Signature) -> bool:
     return True
 
 
-def _given(graph: onnx.GraphProto, signature: Signature) -> dict[str, Fact]:
+def _given(graph: onnx.GraphProto, signature: Signature, aligned: bool) -> dict[str, Fact]:
     facts = {weight.name: constant_fact(weight) for weight in graph.initializer}
     for sparse in graph.sparse_initializer:
         facts[sparse.values.name] = Fact(sparse.values.data_type, tuple(map(Size, sparse.dims)))
+    shared: dict[int, Size] = defaultdict(Size.unknown)
     for spec in signature.required:
         if not spec.shape or spec.shape[0] != FREE:
             raise Coupled(f"input {spec.name!r} is {spec}, so it has no free first dimension")
-        # Sizes that share a name get a symbol each, since nothing makes a client keep them equal.
-        rest = (Size.unknown() if size == FREE else Size(size) for size in spec.shape[1:])
+        free = shared if aligned else defaultdict(Size.unknown)
+        rest = (free[axis] if n == FREE else Size(n) for axis, n in enumerate(spec.shape[1:]))
         facts[spec.name] = Fact(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype), (ROWS, *rest))
     for value in graph.input:
         facts.setdefault(value.name, Fact(0, None))
@@ -76,9 +82,13 @@ def _rule_for(node: onnx.NodeProto) -> Rule | None:
 
 
 def _follow(step: Step) -> list[Fact]:
-    node = step.node
-    if (known := sizes.evaluate(step)) is not None:
+    if known := sizes.evaluate(step) or numbering.start(step) or numbering.pick(step):
         return [known]
+    return [numbering.carry(step, output) for output in _outputs(step)]
+
+
+def _outputs(step: Step) -> list[Fact]:
+    node = step.node
     read = [step.facts[name] for name in walk.reads(node)]
     has_rows = any(fact.axis is not None for fact in read)
     # Only a shape argument, which comes last, may hold the number of rows.

@@ -14,10 +14,17 @@ def _target(step: Step) -> list[Size]:
     if shape.axis is not None:
         raise Coupled("takes its shape from the rows' values")
     if shape.values is not None:
-        return list(shape.values.flat)
+        # A computed value may be the -1 that stands for some other size.
+        return [s if s.is_natural or not s.symbols else _some_size(s) for s in shape.values.flat]
     if (length := shape.sizes[0].number if shape.sizes else None) is None:
         raise Coupled("has a tensor of unknown rank")
     return [Size.unknown() for _ in range(length)]
+
+
+def _some_size(value: Size) -> Size:
+    if value.has_rows:
+        raise Coupled("computes with the number of rows")
+    return Size.unknown()
 
 
 def _shaped(like: Fact, shape: Sequence[Size], outer: Size = ONE) -> Fact:
@@ -27,7 +34,7 @@ def _shaped(like: Fact, shape: Sequence[Size], outer: Size = ONE) -> Fact:
 
 
 def regroup(data: Fact, shape: Sequence[Size]) -> Fact:
-    """The same elements in another shape. A row stays whole if what precedes it is unchanged."""
+    """Another shape for the same elements. Rows stay whole if either side of them is unchanged."""
     result = _shaped(data, shape)
     old, new = data.axis, result.axis
     if old is None and new is None:
@@ -35,9 +42,12 @@ def regroup(data: Fact, shape: Sequence[Size]) -> Fact:
     if old is None or new is None:
         raise Coupled(_REGROUPS)
     outer = (product(data.sizes[:old]) * data.outer).over(product(shape[:new]))
-    if outer is None or shape[new].over(outer * ROWS) is None:
-        raise Coupled(_REGROUPS)
-    return replace(result, outer=outer)
+    if outer and shape[new].over(outer * ROWS):
+        return replace(result, outer=outer)
+    inner = product(data.sizes[old:]).over(data.outer * ROWS * product(shape[new + 1 :]))
+    if outer := inner and shape[new].over(inner * ROWS):
+        return replace(result, outer=outer)
+    raise Coupled(_REGROUPS)
 
 
 def _reshape(step: Step) -> Fact:
@@ -67,6 +77,8 @@ def _expand(step: Step) -> Fact:
 def broadcast_size(a: Size, b: Size) -> Size:
     if a == b or ONE in (a, b):
         return b if a == ONE else a
+    if a.is_clipped(b) or b.is_clipped(a):
+        return b if a.is_clipped(b) else a
     if a.has_rows or b.has_rows:
         raise Coupled("lines the rows up with another dimension")
     return next((size for size in (a, b) if not size.symbols), None) or Size.unknown()

@@ -63,13 +63,21 @@ def _each(operation: Callable[..., Size]) -> Callable[..., Any]:
 def _opaque(*operands: Size) -> Size:
     if any(size.has_rows for size in operands):
         raise Coupled("computes with the number of rows")
-    return Size.unknown()
+    return Size.any_integer()
+
+
+def _growing(a: Size, b: Size) -> Size:
+    """The unknown result of a sum or a quotient, which two dimensions cannot make negative."""
+    result = _opaque(a, b)
+    return Size.unknown() if a.is_natural and b.is_natural else result
 
 
 def _add(a: Size, b: Size, sign: int = 1) -> Size:
     if b.factor == 0:
         return a
-    return _opaque(a, b) if a.symbols or b.symbols else Size(a.factor + sign * b.factor)
+    if a.symbols or b.symbols:
+        return _growing(a, b) if sign > 0 else _opaque(a, b)
+    return Size(a.factor + sign * b.factor)
 
 
 def _multiply(a: Size, b: Size) -> Size:
@@ -80,7 +88,7 @@ def _equal(a: Size, b: Size) -> Size:
     if a == b or not (a.symbols or b.symbols):
         return Size(int(a == b))
     # Exporters test sizes against -1. A dimension is never negative, but a sum might be.
-    if any(x.number == -1 and y.has_rows and y.factor > 0 for x, y in ((a, b), (b, a))):
+    if any(x.number == -1 and y.is_natural for x, y in ((a, b), (b, a))):
         return Size(0)
     return _opaque(a, b)
 
@@ -136,11 +144,11 @@ _SUMS: dict[str, Callable[..., Any]] = {
     "Add": _each(_add),
     "Sub": _each(lambda a, b: _add(a, b, -1)),
     "Mul": _each(_multiply),
-    "Div": _each(lambda a, b: a.over(b) or _opaque(a, b)),
+    "Div": _each(lambda a, b: a.over(b) or _growing(a, b)),
     "Equal": _each(_equal),
     "Where": _each(_where),
     "Abs": _each(
-        lambda a: Size(abs(a.factor), a.symbols) if a.has_rows or not a.symbols else _opaque()
+        lambda a: Size(abs(a.factor), a.symbols) if a.is_natural or not a.symbols else _opaque(a)
     ),
     "Mod": _each(lambda a, b: Size(a.factor % b.factor) if _naturals(a, b) else _opaque(a, b)),
 }

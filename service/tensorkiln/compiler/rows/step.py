@@ -45,6 +45,10 @@ class Step:
     facts: dict[str, Fact]
 
     @property
+    def name(self) -> str:
+        return walk.describe(self.node)
+
+    @property
     def opset(self) -> int:
         return self.opsets.get(walk.domain_of(self.node), 1)
 
