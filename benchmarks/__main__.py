@@ -24,13 +24,15 @@ from benchmarks.models import MINILM, MODELS, RESNET50
 from benchmarks.report import Table
 from benchmarks.rounds import progress
 from benchmarks.server import Server
-from benchmarks.suites import Plan, lifecycle, real, tiny
+from benchmarks.suites import Plan, frameworks, lifecycle, real, tiny
 
 SUITES: dict[str, Callable[[Plan], Table]] = {
     "tiny": tiny.throughput,
     "latency": tiny.latency,
     "minilm": partial(real.throughput, MINILM),
     "resnet50": partial(real.throughput, RESNET50),
+    "torchscript": partial(frameworks.compare, frameworks.TORCHSCRIPT),
+    "savedmodel": partial(frameworks.compare, frameworks.SAVEDMODEL),
     "lifecycle": lifecycle.costs,
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime
@@ -16,6 +16,16 @@ from benchmarks.machine import CACHE
 
 Tensors = dict[str, NDArray[Any]]
 TOKENS = 32
+
+
+class Load(Protocol):
+    """What it takes to put a served model under load and to check its answers."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def cases(self) -> list[tuple[Tensors, Tensors]]: ...
+    def feed(self) -> Tensors: ...
 
 
 @dataclass(frozen=True)

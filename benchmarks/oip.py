@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from benchmarks.machine import BenchmarkError
-from benchmarks.models import Model, Tensors
+from benchmarks.models import Load, Tensors
 
 Encoding = Literal["binary", "JSON"]
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -67,7 +67,7 @@ def decode(response: httpx.Response) -> Tensors:
     return tensors
 
 
-def check(server: str, model: Model, encoding: Encoding) -> None:
+def check(server: str, model: Load, encoding: Encoding) -> None:
     """Sends every case at once, so that a batcher which mixes up its callers is caught."""
     requests = [encode(server, model.name, feed, encoding) for feed, _ in model.cases]
     with ThreadPoolExecutor(len(requests)) as pool:

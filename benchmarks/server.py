@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import httpx
 
 from benchmarks import oip, wrk
-from benchmarks.models import Model
+from benchmarks.models import Load
 from benchmarks.process import Tree
 from benchmarks.rounds import Sample
 
@@ -29,7 +29,7 @@ class Server:
             return cls(name, version, url)
         return cls(name, version, url, encodings=("JSON",))
 
-    def serves(self, model: Model) -> bool:
+    def serves(self, model: Load) -> bool:
         response = oip.http.get(f"{self.url}/v2/models/{model.name}/ready")
         return response.status_code == httpx.codes.OK
 
@@ -43,7 +43,7 @@ class Server:
             self.tree.pause()
 
     def measure(
-        self, model: Model, encoding: oip.Encoding, connections: int, seconds: int
+        self, model: Load, encoding: oip.Encoding, connections: int, seconds: int
     ) -> Sample:
         request = oip.encode(self.url, model.name, model.feed(), encoding)
         with self.turn():
