@@ -1,3 +1,124 @@
-from fastapi import APIRouter
+"""The route that shows a model's graph."""
 
-router = APIRouter()
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
+
+from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.errors import InvalidRequest, NotFound, NotReady
+from tensorkiln.graph.document import Graph, Stage, file_of
+from tensorkiln.graph.painter import GRAPH_FILE, paint
+from tensorkiln.graph.view import BOXES, Format, View
+from tensorkiln.store.blobs import Blobs, Damaged
+from tensorkiln.store.catalog import Version
+
+router = APIRouter(tags=["graphs"])
+
+_MEDIA_TYPES: dict[Format, str] = {
+    "json": "application/json",
+    "dot": "text/vnd.graphviz",
+    "svg": "image/svg+xml",
+    "png": "image/png",
+    "pdf": "application/pdf",
+}
+_STAGES: tuple[Stage, ...] = ("optimized", "imported", "source")
+_CACHE_BYTES = 32 << 20
+_MOST_WAITING = 16
+
+
+class GraphQuery(BaseModel, extra="forbid"):
+    stage: Stage | None = Field(
+        None, description="The default is `optimized`, or the last that a failed compile reached"
+    )
+    format: Format = "json"
+    first: int = Field(0, ge=0, lt=2**31, description="The first op, counted in execution order")
+    last: int | None = Field(None, ge=0, lt=2**63, description="The first op to leave out")
+    names: bool = Field(False, description="Write the names of nodes and tensors in a drawing")
+    scope: int = Field(0, ge=0, lt=2**31, description="Show the inside of this folded scope")
+    reveal: int | None = Field(None, ge=0, lt=2**31, description="Unfold the way to this node")
+    boxes: int | None = Field(
+        None, ge=1, le=5000, description=f"Fold to about this many; a picture's default is {BOXES}"
+    )
+
+
+class Gallery:
+    """Draws one picture at a time, and keeps those that were asked for last."""
+
+    def __init__(self) -> None:
+        self._painter = ThreadPoolExecutor(1, "painter")
+        self._pictures: dict[tuple[str, View], bytes] = {}
+        self._pending: dict[tuple[str, View], asyncio.Future[bytes]] = {}
+
+    async def picture(self, blobs: Blobs, blob: str, view: View) -> bytes:
+        key = (blob, view)
+        if key in self._pictures:
+            return self._keep(key, self._pictures[key])
+        if key not in self._pending:
+            if len(self._pending) >= _MOST_WAITING:
+                raise NotReady(f"{_MOST_WAITING} graphs are waiting to be drawn; try again shortly")
+            loop = asyncio.get_running_loop()
+            self._pending[key] = loop.run_in_executor(self._painter, _paint, blobs, blob, view)
+            self._pending[key].add_done_callback(lambda _: self._pending.pop(key))
+        return self._keep(key, await asyncio.shield(self._pending[key]))
+
+    def _keep(self, key: tuple[str, View], picture: bytes) -> bytes:
+        self._pictures.pop(key, None)
+        self._pictures[key] = picture
+        while sum(map(len, self._pictures.values())) > _CACHE_BYTES:
+            del self._pictures[next(iter(self._pictures))]
+        return picture
+
+
+_gallery = Gallery()
+
+
+async def graph(
+    route: ModelRoute, query: Annotated[GraphQuery, Query()], services: Shared
+) -> Response:
+    """The model's nodes and edges at one stage of its compile, as data or as a drawing."""
+    if query.last is not None and query.first > query.last:
+        raise InvalidRequest(f"first={query.first} lies after last={query.last}")
+    version = await services.registry.version(*route)
+    stage, blob = _find(version, query.stage)
+    view, blobs = View(stage, **query.model_dump(exclude={"stage"})), services.store.blobs
+    try:
+        if view.format == "json":
+            content = await asyncio.to_thread(_document, blobs, blob, view, version)
+        else:
+            content = await _gallery.picture(blobs, blob, view)
+    except Damaged:
+        raise NotFound(f"the stored {stage} graph is missing or damaged") from None
+    headers = {"tensorkiln-version": str(version.number), "tensorkiln-stage": stage}
+    return Response(content, media_type=_MEDIA_TYPES[view.format], headers=headers)
+
+
+def _find(version: Version, asked: Stage | None) -> tuple[Stage, str]:
+    blobs = {stage: blob for stage in _STAGES if (blob := version.artefact(file_of(stage)))}
+    stage = asked or next(iter(blobs), "source")
+    if stage in blobs:
+        return stage, blobs[stage]
+    if not version.settled:
+        raise NotReady(f"version {version.number} is {version.state}, so it has no graph yet")
+    others = f"; ask for stage={' or '.join(blobs)}" if blobs else ""
+    raise NotFound(f"version {version.number} ({version.state}) has no {stage} graph{others}")
+
+
+def _document(blobs: Blobs, blob: str, view: View, version: Version) -> bytes:
+    with blobs.checkout({GRAPH_FILE: blob}) as source:
+        part = view.part(Graph.read(source / GRAPH_FILE))
+    about = {"name": version.name, "version": str(version.number), "stage": view.stage}
+    return msgspec.json.encode(about | {"nodes": part.nodes, "edges": part.edges})
+
+
+def _paint(blobs: Blobs, blob: str, view: View) -> bytes:
+    with blobs.checkout({GRAPH_FILE: blob}) as source, blobs.scratch() as scratch:
+        return paint(view, source, Path(scratch))
+
+
+for path in MODEL_PATHS:
+    router.get(f"{path}/graph", dependencies=needs("admin"))(graph)

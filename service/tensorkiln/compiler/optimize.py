@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 from onnxruntime import GraphOptimizationLevel as Level
 
+from tensorkiln.compiler import pictures
 from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.trial import Trials
 from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
@@ -57,6 +58,8 @@ class Optimizer:
         """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
         if self.trials.unverifiable:
             self.report.verification = self.trials.verification(error=None)
+            provider = ort.PROVIDERS[self.device]
+            pictures.record_optimized(self.imported.model, provider, {}, self.artefacts)
             return "none", self.imported.reference
         start = [optimization.name for optimization in LADDER].index(boldest)
         for optimization in LADDER[start:]:
@@ -121,6 +124,7 @@ class Optimizer:
 
     def _pass(self, optimization: Optimization, folder: Path) -> Pass:
         after = onnx.load(folder / MODEL_FILE, load_external_data=False)
+        pictures.record_optimized(after, ort.PROVIDERS[self.device], {}, self.artefacts)
         return Pass(
             name=f"{ort.NAME}: {optimization.name}",
             nodes_before=len(list(walk.all_nodes(self.imported.model))),

@@ -1,0 +1,148 @@
+"""Sketches an ONNX model, sound or not."""
+
+import math
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import onnx
+
+from tensorkiln.formats.onnx import repairs, walk
+from tensorkiln.formats.original import Context, Found
+from tensorkiln.graph.sketch import SHOWN_VALUES, Op, Sketch, Type, plain, weight
+from tensorkiln.tensors import DATATYPES, FREE
+
+# Shape inference reads the values of small tensors only.
+_SMALL = 64
+
+
+def sketch_source(found: Found, context: Context) -> Sketch:
+    return sketch_model(found.parsed)
+
+
+def sketch_model(model: onnx.ModelProto) -> Sketch:
+    light = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    _copy_without_weights(model.graph, light.graph)
+    repairs.name_nodes(light)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        _infer_types(light)
+    return _sketch(light.graph, weights_are_inputs=0 < model.ir_version < 4)
+
+
+def _copy_without_weights(graph: onnx.GraphProto, copy: onnx.GraphProto) -> None:
+    copy.input.extend(graph.input)
+    copy.output.extend(graph.output)
+    copy.value_info.extend(graph.value_info)
+    copy.initializer.extend(map(_light, graph.initializer))
+    for sparse in graph.sparse_initializer:
+        values = sparse.values
+        copy.initializer.add(name=values.name, data_type=values.data_type, dims=sparse.dims)
+    for node in graph.node:
+        if not any(each.HasField("t") or each.HasField("g") for each in node.attribute):
+            copy.node.append(node)
+            continue
+        twin = copy.node.add(name=node.name, op_type=node.op_type, domain=node.domain)
+        twin.input.extend(node.input)
+        twin.output.extend(node.output)
+        for each in node.attribute:
+            if each.HasField("g"):
+                _copy_without_weights(each.g, twin.attribute.add(name=each.name, type=each.type).g)
+            elif each.HasField("t"):
+                twin.attribute.add(name=each.name, type=each.type, t=_light(each.t))
+            else:
+                twin.attribute.append(each)
+
+
+def _light(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    if math.prod(tensor.dims) <= _SMALL:
+        return tensor
+    return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+
+
+def _infer_types(model: onnx.ModelProto) -> None:
+    """ONNX's inference can crash on a malformed node, so it gets none, nor any that follow one."""
+    graph = model.graph
+    known = walk.given_names(graph) | {value.name for value in graph.value_info}
+    opsets = walk.opsets_of(model)
+    functions = {(function.domain, function.name) for function in model.functions}
+    sound = []
+    for node in graph.node:
+        domain = walk.domain_of(node)
+        inputs = _least_inputs(node.op_type, opsets.get(domain, 0), domain)
+        whole = inputs is not None and sum(map(bool, node.input[:inputs])) == inputs
+        if (whole or (domain, node.op_type) in functions) and known.issuperset(walk.reads(node)):
+            known.update(node.output)
+            sound.append(node)
+    trial = onnx.ModelProto()
+    trial.CopyFrom(model)
+    if len(sound) < len(graph.node):
+        walk.keep_only(trial.graph.node, sound)
+    inferred = onnx.shape_inference.infer_shapes(trial).graph
+    walk.keep_only(graph.value_info, [*inferred.value_info, *inferred.output])
+    for node, typed in zip(sound, inferred.node, strict=True):
+        if any(walk.subgraphs(node)):
+            node.CopyFrom(typed)
+
+
+@cache
+def _least_inputs(op: str, opset: int, domain: str) -> int | None:
+    known = onnx.defs.has(op, opset, domain)
+    return onnx.defs.get_schema(op, opset, domain).min_input if known else None
+
+
+def _sketch(graph: onnx.GraphProto, *, weights_are_inputs: bool = False) -> Sketch:
+    weights = {tensor.name: _weight(tensor) for tensor in graph.initializer}
+    inputs = [v.name for v in graph.input if not (weights_are_inputs and v.name in weights)]
+    values = (*graph.output, *graph.value_info, *graph.input)
+    return Sketch(
+        inputs={name: name for name in inputs},
+        outputs={value.name: value.name for value in graph.output},
+        ops=[_op(node) for node in graph.node],
+        weights=weights,
+        types={value.name: _type(value.type) for value in values},
+    )
+
+
+def _op(node: onnx.NodeProto) -> Op:
+    op = Op(node.name, node.op_type, list(node.input), list(node.output))
+    if "/" not in op.name and op.outputs:
+        # Fused nodes get new names, but their results keep those of the scope.
+        op.scope = op.outputs[0].rpartition("/")[0]
+    if walk.domain_of(node):
+        op.attributes["domain"] = node.domain
+    for each in node.attribute:
+        if each.HasField("g"):
+            op.bodies[each.name] = _sketch(each.g)
+        elif each.HasField("t"):
+            tensor = _weight(each.t)
+            op.attributes[each.name] = tensor.get("value", tensor)
+        else:
+            op.attributes[each.name] = plain(onnx.helper.get_attribute_value(each))
+    return op
+
+
+def _weight(tensor: onnx.TensorProto) -> dict[str, Any]:
+    value = None
+    if math.prod(tensor.dims) <= SHOWN_VALUES and not tensor.external_data:
+        with suppress(ValueError, TypeError, KeyError):
+            value = onnx.numpy_helper.to_array(tensor).tolist()
+    return weight(Type(_datatype(tensor.data_type), tuple(tensor.dims)), value)
+
+
+def _type(type_: onnx.TypeProto) -> Type:
+    if not type_.HasField("tensor_type"):
+        kind = type_.WhichOneof("value")
+        return Type(kind.removesuffix("_type").upper() if kind else None)
+    tensor = type_.tensor_type
+    sizes = (max(d.dim_value, FREE) if d.HasField("dim_value") else FREE for d in tensor.shape.dim)
+    return Type(_datatype(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+
+
+@cache
+def _datatype(element: int) -> str | None:
+    if element not in onnx.helper.get_all_tensor_dtypes():
+        return None
+    own: str = onnx.TensorProto.DataType.Name(element)
+    return DATATYPES.get(onnx.helper.tensor_dtype_to_np_dtype(element), own)

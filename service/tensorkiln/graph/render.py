@@ -1,0 +1,36 @@
+"""The confined child that draws. Graphviz is C, and what it reads comes from an upload."""
+
+import os
+from pathlib import Path
+
+import msgspec
+import pygraphviz
+
+from tensorkiln.errors import NotFound
+from tensorkiln.graph.document import Graph
+from tensorkiln.graph.painter import GRAPH_FILE, PICTURE_FILE, REFUSAL_FILE, VIEW_FILE
+from tensorkiln.graph.view import View
+
+# In inches. Cairo's images end at 32,767 pixels a side, and PDF readers at 200 inches.
+_LARGEST = {"png": "60,320", "pdf": "199,199"}
+
+
+def main(readable: Path, writable: Path, confinement: list[str]) -> None:
+    # Inference comes first.
+    os.nice(5)
+    view = msgspec.json.decode((readable / VIEW_FILE).read_bytes(), type=View)
+    try:
+        dot = view.dot(Graph.read(readable / GRAPH_FILE))
+    except NotFound as error:
+        (writable / REFUSAL_FILE).write_text(str(error))
+    else:
+        picture = dot.encode() if view.format == "dot" else _draw(dot, view)
+        (writable / PICTURE_FILE).write_bytes(picture)
+
+
+def _draw(dot: str, view: View) -> bytes:
+    graph = pygraphviz.AGraph(string=dot)
+    if view.format in _LARGEST:
+        graph.graph_attr["size"] = _LARGEST[view.format]
+    picture: bytes = graph.draw(format=view.format, prog="dot")
+    return picture
