@@ -27,7 +27,7 @@ def save(folder: Path) -> None:
 
 def load(folder: Path) -> Callable[[Images], Any]:
     model = tf.saved_model.load(folder / f"{RESNET}.savedmodel")
-    return lambda images: model.serve(images).numpy()
+    return lambda images: model.signatures["serving_default"](x=images)["output_0"].numpy()
 
 
 if __name__ == "__main__":
