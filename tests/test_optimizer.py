@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorkiln.formats.onnx import interface, weights
 from tests.data import CORPUS, needs_data
 from tests.networks import assert_close, floats, model, reference
 from tests.optimizers import assert_holds, download, inspect, roles, values
@@ -38,8 +39,8 @@ def adam_state():
     }
 
 
-def training_model(graph, **weights):
-    proto = model(graph, **weights)
+def training_model(graph, **tensors):
+    proto = model(graph, **tensors)
     proto.opset_import.add(domain=TRAINING, version=1)
     return proto
 
@@ -161,6 +162,19 @@ def test_external_data_outside_the_upload_is_not_read(server, tmp_path):
     assert server.http.get(f"{path}/status").json()["error"]["code"] == "unsafe_model"
     assert not document["state"][0]["stored"]
     assert "outside the upload" in document["notes"][0]
+
+
+def test_a_model_too_large_for_one_file_leaves_its_state_behind_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_FITS_ONE_FILE", 0)
+    graph = "(float[5000] x) => (float[5000] y) { y = Mul(x, w) }"
+    proto, x = model(graph, Accl___w=(5000,), w=(5000,)), {"x": floats(5000)}
+    expected = reference(proto, x)
+    weights.gather(proto, "m.onnx", {}, tmp_path)
+    interface.choose_outputs(proto, [])
+    (saved := tmp_path / "saved").mkdir()
+    weights.save(proto, tmp_path, saved)
+    assert (saved / "weights.bin").stat().st_size == 20_000
+    assert_close(reference(saved / "model.onnx", x), expected)
 
 
 def test_training_info(server):

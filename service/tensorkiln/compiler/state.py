@@ -3,28 +3,69 @@
 import logging
 from pathlib import Path
 
+from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.onnx import state as onnx_state
-from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.original import Context, Found, require
+from tensorkiln.formats.tensorflow import state as tensorflow_state
+from tensorkiln.formats.torch.kinds import kind_of
 from tensorkiln.training.document import TENSORS_FILE
 from tensorkiln.training.findings import Findings
 from tensorkiln.training.record import cause_of, record
 
 log = logging.getLogger(__name__)
 
-_READERS = {"onnx": onnx_state.read}
+_READERS = {
+    "onnx": onnx_state.read,
+    **dict.fromkeys(("graphdef", "savedmodel", "keras"), tensorflow_state.read),
+}
+# A few bytes can stand for a huge tensor, by a fill value or a stride of zero.
+_EXPANSION, _ALLOWANCE = 16, 1 << 28
 
 
 def record_state(found: Found, checkpoint: Path | None, context: Context, folder: Path) -> int:
     """Called before validation. Return the bytes of state that the engine will not carry."""
+    findings = _own_state(found, context)
+    files = [*found.upload.values(), *filter(None, [checkpoint])]
+    room = _ALLOWANCE + _EXPANSION * sum(path.stat().st_size for path in files)
     try:
-        own = _READERS[found.format](found, context) if found.format in _READERS else []
-        document = record(own, folder)
+        if checkpoint is not None:
+            findings += _checkpoint_state(checkpoint, found)
+    finally:
+        dropped = _record(findings, folder, room)
+    return dropped
+
+
+def _own_state(found: Found, context: Context) -> list[Findings]:
+    try:
+        return _READERS[found.format](found, context) if found.format in _READERS else []
     # Whether the model itself is sound is for the stages after this one to say.
     except Exception as error:
-        log.exception("the optimizer state cannot be read")
+        return [_failure(error)]
+
+
+def _checkpoint_state(path: Path, model: Found) -> list[Findings]:
+    if kind_of(path) not in ("weights", "module"):
+        raise InvalidModel(
+            "the 'checkpoint' part is not a PyTorch checkpoint; send a file that torch.save wrote, "
+            "or leave the part out: other formats keep their optimizer state in the model itself"
+        )
+    require("torch", "torch")
+    from tensorkiln.formats.torch import state
+
+    return state.read(path, model)
+
+
+def _record(findings: list[Findings], folder: Path, room: int) -> int:
+    try:
+        document = record(findings, folder, room)
+    except Exception as error:
         (folder / TENSORS_FILE).unlink(missing_ok=True)
-        record([Findings(notes=[f"the model's state cannot be read: {cause_of(error)}"])], folder)
-        return 0
-    served = {name for each in own for name in each.served}
+        document = record([_failure(error)], folder, room)
+    served = {name for each in findings for name in each.served}
     tensors = (*document.state, *document.accumulators)
     return sum(tensor.bytes for tensor in tensors if tensor.name not in served)
+
+
+def _failure(error: Exception) -> Findings:
+    log.warning("the optimizer state cannot be read", exc_info=error)
+    return Findings(notes=[f"the optimizer state cannot be read: {cause_of(error)}"])

@@ -54,6 +54,10 @@ class Findings:
     served: set[str] = field(default_factory=set)
     """Tensors that the engine keeps, because a served output needs them."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.optimizer or self.settings or self.state or self.accumulators)
+
 
 def setting_kind(word: str) -> str:
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", word).lower().lstrip("_")

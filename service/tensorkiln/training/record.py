@@ -3,11 +3,12 @@
 import math
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from tensorkiln.errors import CompileError
+from tensorkiln.errors import CompileError, CompileLimit, InvalidModel
 from tensorkiln.tensors import DATATYPES, Array
 from tensorkiln.training.document import (
     DOCUMENT_FILE,
@@ -25,14 +26,12 @@ from tensorkiln.training.statistics import statistics_of
 _MOST_NOTES = 20
 
 
-def record(found: Sequence[Findings], folder: Path) -> OptimizerState:
+def record(found: Sequence[Findings], folder: Path, room: int) -> OptimizerState:
+    """Tensors are stored as long as they fit into `room` bytes."""
     document = OptimizerState(notes=[note for each in found for note in each.notes])
-    found = [
-        each for each in found if each.optimizer or each.settings or each.state or each.accumulators
-    ]
-    if found:
+    if found := [each for each in found if not each.is_empty]:
         with zipfile.ZipFile(folder / TENSORS_FILE, "w") as archive:
-            recorder = _Recorder(archive, document.notes)
+            recorder = _Recorder(archive, document.notes, room)
             for each in found:
                 document.state += map(recorder.tensor, each.state)
                 document.accumulators += map(recorder.tensor, each.accumulators)
@@ -57,9 +56,10 @@ def cause_of(error: Exception) -> str:
 
 
 class _Recorder:
-    def __init__(self, archive: zipfile.ZipFile, notes: list[str]) -> None:
+    def __init__(self, archive: zipfile.ZipFile, notes: list[str], room: int) -> None:
         self._archive = archive
         self._notes = notes
+        self._room = room
         self._uses: dict[str, int] = {}
 
     def tensor(self, slot: Slot) -> StateTensor:
@@ -67,14 +67,13 @@ class _Recorder:
         array, statistics = None, Statistics()
         try:
             if slot.read is not None:
-                values = np.asarray(slot.read())
+                values = self._admit(np.asarray(slot.read()))
                 array, statistics = values, statistics_of(values)
         except Exception as error:
             self._notes.append(f"the values of {name!r} cannot be read: {cause_of(error)}")
         if array is not None:
             self._store(name, array)
-            dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
-            datatype, shape = DATATYPES.get(dtype, dtype.name.upper()), array.shape
+            datatype, shape = DATATYPES.get(array.dtype, array.dtype.name.upper()), array.shape
         return StateTensor(
             name=name,
             kind=slot.kind,
@@ -90,14 +89,22 @@ class _Recorder:
         name, value = self._unique(setting.name), setting.value
         if isinstance(value, np.ndarray | np.generic):
             array = np.asarray(value)
-            if not array.dtype.hasobject:
-                self._store(name, array)
+            with suppress(CompileError):
+                self._store(name, self._admit(array))
             value = array.item() if array.size == 1 else f"a tensor of shape {list(array.shape)}"
         if not isinstance(value, int | float | None) or not math.isfinite(value or 0):
             value = str(value)
         return Hyperparameter(
             name=name, kind=setting.kind, parameter=setting.parameter, value=value
         )
+
+    def _admit(self, array: Array) -> Array:
+        if array.dtype.kind in "OSU":
+            raise InvalidModel("it holds text, not numbers")
+        if array.nbytes > self._room:
+            raise CompileLimit("it is far larger than the upload that it came in")
+        self._room -= array.nbytes
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
     def _unique(self, name: str) -> str:
         """Frameworks let two variables have one name, and a download needs one each."""

@@ -55,11 +55,17 @@ def save(model: onnx.ModelProto, source: Path, folder: Path) -> None:
     weights = source / WEIGHTS_FILE
     whole = onnx.ModelProto()
     whole.CopyFrom(model)
-    if weights.stat().st_size + model.ByteSize() < _FITS_ONE_FILE:
-        _read_back(all_tensors(whole), weights)
+    external = _external(all_tensors(whole))
+    lengths = [int(_place(each)["length"]) for each in external]
+    if sum(lengths) + model.ByteSize() < _FITS_ONE_FILE:
+        _read_back(external, weights)
     else:
-        _read_back(_in_bodies(whole), weights)
-        weights.rename(folder / WEIGHTS_FILE)
+        if weights.stat().st_size > sum(lengths) + _ALIGNMENT * len(lengths):
+            # Some were dropped after they were gathered, as optimizer state is.
+            gather(whole, MODEL_FILE, {WEIGHTS_FILE: weights}, folder)
+        else:
+            weights.rename(folder / WEIGHTS_FILE)
+        _read_back(_in_bodies(whole), folder / WEIGHTS_FILE)
     (folder / MODEL_FILE).write_bytes(whole.SerializeToString())
 
 
@@ -77,10 +83,18 @@ def _in_bodies(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return (tensor for node in model.graph.node for tensor in all_tensors(node))
 
 
+def _external(tensors: Iterable[onnx.TensorProto]) -> list[onnx.TensorProto]:
+    return [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def _place(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
 def _read_back(tensors: Iterable[onnx.TensorProto], weights: Path) -> bool:
-    external = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
+    external = _external(tensors)
     for tensor in external:
-        place = {entry.key: entry.value for entry in tensor.external_data}
+        place = _place(tensor)
         with weights.open("rb") as file:
             file.seek(int(place["offset"]))
             _inline(tensor, file.read(int(place["length"])))
@@ -103,7 +117,7 @@ def _take_external(
 
 def _extent(tensor: onnx.TensorProto, model_name: str, upload: Upload) -> tuple[Path, int, int]:
     """The file, offset and length of an external tensor's data."""
-    place = {entry.key: entry.value for entry in tensor.external_data}
+    place = _place(tensor)
     location = place.get("location", "")
     path = _locate(tensor.name, location, model_name, upload)
     size = path.stat().st_size

@@ -1,0 +1,20 @@
+"""Reads the optimizer state of TensorFlow and Keras uploads."""
+
+from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.tensorflow.read import graph_def, is_hdf5
+from tensorkiln.formats.tensorflow.state import graphs, keras_files, objects
+from tensorkiln.formats.tensorflow.state.variables import checkpoint_of
+from tensorkiln.training.findings import Findings
+
+
+def read(found: Found, context: Context) -> list[Findings]:
+    if found.format == "keras":
+        return keras_files.read_h5(found) if is_hdf5(found) else keras_files.read_archive(found)
+    if found.format == "graphdef":
+        return graphs.read(graph_def(found), {})
+    if found.format == "savedmodel":
+        saved = checkpoint_of(found, context)
+        if objects.OBJECT_GRAPH in saved:
+            return objects.read(saved, found)
+        return graphs.read(graph_def(found), saved)
+    return []

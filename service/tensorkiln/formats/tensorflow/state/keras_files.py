@@ -1,0 +1,105 @@
+"""Keras's own files. `.h5` names the optimizer's variables; `.keras` only numbers them."""
+
+import json
+import re
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import InvalidModel
+from tensorkiln.formats.original import Found, require
+from tensorkiln.formats.tensorflow.read import hdf5_attribute, keras_config, siblings
+from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
+from tensorkiln.formats.tensorflow.state.variables import Variable
+from tensorkiln.tensors import DTYPES, Array
+from tensorkiln.training.findings import Findings
+
+_PLAIN_SLOTS = {"Adam": ("m", "v"), "AdamW": ("m", "v"), "SGD": ("momentum",)}
+_MORE_SLOTS = ("amsgrad", "use_ema", "gradient_accumulation_steps")
+
+
+def read_h5(found: Found) -> list[Findings]:
+    training = json.loads(hdf5_attribute(found, "training_config") or "{}")
+    config = training.get("optimizer_config")
+    datasets = _datasets(found.path)
+    variables = [
+        Labelled(Variable(label, variable.shape, variable.read), label)
+        for name, variable in datasets.items()
+        if (label := name.removeprefix("optimizer_weights/")) != name
+    ]
+    # model_weights/LAYER/WEIGHT
+    weights = [
+        name.split("/", 2)[-1].removesuffix(":0")
+        for name in datasets
+        if name.startswith("model_weights/")
+    ]
+    return [describe(variables, weights, config)] if variables or config else []
+
+
+def read_archive(found: Found) -> list[Findings]:
+    config = (keras_config(found).get("compile_config") or {}).get("optimizer")
+    if not config:
+        return []
+    if isinstance(config, str):
+        config = {"class_name": config, "config": {}}
+    files = siblings(found)
+    if "model.weights.h5" not in files:
+        raise InvalidModel("the weights are not in HDF5; save the model with the default format")
+    numbered = {
+        int(match[1]): variable
+        for name, variable in _datasets(files["model.weights.h5"]).items()
+        if (match := re.fullmatch(r"optimizer/vars/(\d+)", name))
+    }
+    variables = [numbered[number] for number in sorted(numbered)]
+    return [describe(_by_position(variables, config), [], config)]
+
+
+def _by_position(variables: list[Variable], config: Any) -> list[Labelled]:
+    """The step, the rate unless it is a schedule, and then the slots of each weight in turn."""
+    options = config["config"]
+    labels: list[str] = []
+    if "inner_optimizer" not in options:
+        labels = ["iteration"]
+        if [each.shape for each in variables[1:2]] == [()] and _is_rate(variables[1], options):
+            labels.append("learning_rate")
+        words = _PLAIN_SLOTS.get(config["class_name"], ())
+        shapes = [each.shape for each in variables[len(labels) :]]
+        if words and not any(map(options.get, _MORE_SLOTS)):
+            firsts = shapes[:: len(words)]
+            if shapes == [shape for shape in firsts for _ in words]:
+                labels += words * len(firsts)
+    return [*map(Labelled, variables, chain(labels, repeat("")))]
+
+
+def _is_rate(variable: Variable, options: Any) -> bool:
+    return variable.read is not None and variable.read().item() == options.get("learning_rate")
+
+
+def _datasets(path: Path) -> dict[str, Variable]:
+    require("tensorflow", "h5py")
+    import h5py
+
+    found = {}
+
+    def note(name: str, entry: Any) -> None:
+        if isinstance(entry, h5py.Dataset):
+            found[name] = Variable(name, entry.shape, partial(_values, path, name))
+
+    # This follows no link, so it stays within the file.
+    with h5py.File(path) as file:
+        file.visititems(note)
+    return found
+
+
+def _values(path: Path, name: str) -> Array:
+    import h5py
+
+    with h5py.File(path) as file:
+        dataset = file[name]
+        if dataset.external or dataset.is_virtual:
+            raise InvalidModel("it keeps its data in another file")
+        array = np.asarray(dataset[()])
+        return array.view(DTYPES["BF16"]) if dataset.attrs.get("dtype") == "bfloat16" else array
