@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 
 from tests.data import CORPUS, DATA, needs_data
 from tests.networks import floats, zipped
@@ -73,12 +72,17 @@ def test_tf1_adam(server):
     path, document = look(server, packed(folder))
     expected = {name: (name, None) for name in ("beta1_power", "beta2_power")}
     for weight in ("W1", "Wconv1", "b1", "bconv1"):
-        expected |= {f"{weight}/Adam": (MOMENTS[0], weight), f"{weight}/Adam_1": (MOMENTS[1], weight)}
+        expected |= {
+            f"{weight}/Adam": (MOMENTS[0], weight),
+            f"{weight}/Adam_1": (MOMENTS[1], weight),
+        }
     assert (document["optimizer"], document["step"]) == ("adam", None)
     assert roles(document["state"]) == expected
     assert values(document).keys() == {"learning_rate", "beta1", "beta2", "epsilon"}
     assert values(document)["beta2"] == np.float32(0.999)
-    assert_holds(server, path, document, {k: v for k, v in checkpoint(folder).items() if k in expected})
+    assert_holds(
+        server, path, document, {k: v for k, v in checkpoint(folder).items() if k in expected}
+    )
 
 
 @needs_data
@@ -183,7 +187,10 @@ def test_h5(server, file, spelling):
     for weight in (name.removesuffix(":0") for name in weights):
         for kind, letter, word in zip(MOMENTS, "mv", ("momentum", "velocity"), strict=True):
             flat = weight.replace("/", "_")
-            expected[spelling.format(weight=weight, flat=flat, letter=letter, word=word)] = kind, weight
+            expected[spelling.format(weight=weight, flat=flat, letter=letter, word=word)] = (
+                kind,
+                weight,
+            )
     path, document = look(server, file.read_bytes())
     assert (document["optimizer"], document["step"]) == ("adam", state[names[0]])
     assert values(document)["beta1"] == pytest.approx(0.9)

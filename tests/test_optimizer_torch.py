@@ -79,7 +79,18 @@ def test_groups_are_tied_only_where_shapes_tell(server):
 
 
 def test_every_optimizer_is_told_from_the_others(server):
-    names = "ASGD Adadelta Adafactor Adagrad Adam Adamax NAdam RAdam RMSprop Rprop".split()
+    names = [
+        "ASGD",
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adam",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+    ]
     net = network().bfloat16()
     checkpoint = {name: train(net, getattr(optim, name)(net.named_parameters())) for name in names}
     checkpoint["Own"] = {"state": {0: {"odd": torch.ones(2)}}, "param_groups": [{"params": [0]}]}

@@ -160,7 +160,6 @@ def _saved_weights(mappings: list[Mapping[Any, Any]]) -> Weights:
     candidates = [
         {name: tuple(value.shape) for name, value in each.items() if not name.endswith(_BUFFERS)}
         for each in mappings
-        if each
-        and all(isinstance(k, str) and isinstance(v, torch.Tensor) for k, v in each.items())
+        if each and all(isinstance(k, str) and isinstance(v, torch.Tensor) for k, v in each.items())
     ]
     return candidates[0] if candidates and all(c == candidates[0] for c in candidates) else {}
