@@ -55,6 +55,8 @@ COUPLED = {
     "row count": ROWS + "f = Cast <to = 1> (n) y = Div(x, f)",
     "row number": NUMBERS + "u = Unsqueeze(r, at1) f = Cast <to = 1> (u) y = Add(x, f)",
     "next row": NUMBERS + "p = Sub(r, one) y = Gather(x, p)",
+    "interpolation": 'k = Constant <value_floats = [1.0, 2.0]> () y = Resize <mode = "linear"> '
+    '(x, "", k)',
     "only past 1e6": "m = ReduceMax(x) c = Greater(m, big) n = Neg(x) y = Where(c, n, x)",
     "only past 2^62 rows": ROWS + "c = Greater(n, far) m = Neg(x) y = Where(c, m, x)",
     "rows as time": "s = Constant <value_ints = [-1, 2, 2]> () r = Reshape(x, s) "
@@ -68,6 +70,10 @@ INDEPENDENT = {
     "class token": ROWS
     + "t = Concat <axis = 0> (n, four) e = Expand(big, t) y = Concat <axis = 1> (e, x)",
     "own row by number": NUMBERS + "y = Gather(x, r)",
+    "padding, as torch spells it": "p = Constant <value = int64[2, 2] {1, 1, 0, 0}> () "
+    "r = Slice(p, rest, back, at0, rest) t = Transpose(r) f = Reshape(t, rest) y = Pad(x, f)",
+    "static quantization": "z = Constant <value = uint8 {128}> () q = QuantizeLinear(x, big, z) "
+    "s = com.microsoft.QLinearAdd(q, big, z, q, big, z, big, z) y = DequantizeLinear(s, big, z)",
     "weights first": "t = Transpose(x) p = MatMul(w, t) y = Transpose(p)",
     "einsum": 'y = Einsum <equation = "...i,ij->...j"> (x, w)',
     "whole slice": "y = Slice(x, at0, far, at0)",
@@ -130,6 +136,16 @@ def test_a_mask_that_is_indexed_by_row_number_is_merged_only_if_it_fits_its_ids(
         outputs = all_at_once(server, served, [short, whole] * 8)
         assert all(each["code"] == "inference_failed" for each in outputs[::2])
         assert all((each["y"] == floats(1, 3) ** 2).all() for each in outputs[1::2])
+
+
+@pytest.mark.parametrize(("shape", "merged"), [("N, 1, 3, 3", True), ("N, 3, 3", False)])
+def test_an_attention_mask_must_have_its_rows_on_the_batch_axis(server, shape, merged):
+    graph = f"(float[N, 2, 3, 4] x, bool[{shape}] m) => (float[] y) {{ y = Attention(x, x, x, m) }}"
+    engine = server.serve(model(graph, 23)).engine
+    assert (engine["batching"], "lines the rows up" in engine["batching_reason"]) == (
+        merged,
+        not merged,
+    )
 
 
 def test_batching_option(server):

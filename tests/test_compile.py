@@ -46,6 +46,14 @@ def test_a_model_that_can_never_run_is_refused(server):
     assert (code, "fit" in message) == ("invalid_model", True)
 
 
+def test_a_model_that_is_choosy_about_its_floats_is_served(server):
+    graph = """(float[1] year) => (float[1] y) {
+        n = Sub(year, first) i = Cast <to = 7> (n) y = Gather(t, i)
+    }"""
+    served = server.serve(model(graph, first=np.float32(2000), t=np.float32([5, 6])))
+    assert served.infer({"year": np.float32([2001])})["y"] == [6]
+
+
 def test_an_optimization_that_changes_answers_is_dropped(server):
     # Folding the two factors into one rounds differently, and the subtraction lays that bare.
     graph = """(float[N, 4, 5, 5] x) => (float[N, 4, 5, 5] y) {

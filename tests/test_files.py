@@ -185,6 +185,27 @@ def test_functions_and_repeated_node_names(server):
     assert served.engine["batching"]
 
 
+def test_functions_keep_their_default_attributes(server):
+    source = """<ir_version: 10, opset_import: ["" : 21, "mine" : 1]>
+        g (float[N] x) => (float[N] y) { y = mine.Outer(x) }
+        <domain: "mine", opset_import: ["mine" : 1]>
+        Outer <passed> (a) => (b) { b = mine.Leak <slope: float = @passed> (a) }
+        <domain: "mine", opset_import: ["" : 21]>
+        Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }"""
+    assert server.serve(source).infer({"x": np.float32([-1])})["y"] == [-0.5]
+
+
+def test_old_broadcasts_along_an_axis_with_a_free_batch(server):
+    graph = """(float[N, 2, 2] x) => (float[N, 3] y) {
+        shifted = Add <broadcast = 1, axis = 1> (x, bias)
+        flat = Flatten(shifted)
+        y = Gemm <broadcast = 1> (flat, w, b)
+    }"""
+    w, bias, x = floats(4, 3), np.float32([1, 10]), floats(5, 2, 2)
+    served = server.serve(model(graph, 6, bias=bias, w=w, b=np.zeros(3, "f")))
+    assert_close(served.infer({"x": x}), {"y": (x + bias[:, None]).reshape(5, 4) @ w})
+
+
 def test_sparse_weights(server):
     proto = scale(1)
     proto.graph.ClearField("initializer")

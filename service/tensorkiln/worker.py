@@ -110,20 +110,23 @@ class Worker:
         )
         try:
             with blobs.checkout({part.sha256: part.sha256 for part in task.parts}) as source:
-                # A crash may be down to our made-up inputs or to an optimizer, not to the model.
-                for task.cautious in (False, True):
+                while True:
                     (source / contract.TASK_FILE).write_text(task.model_dump_json())
                     with blobs.scratch() as folder:
                         ending = self._run_child(task, source, Path(folder), lost)
                         if ending.code == 0:
                             self._publish(job, Path(folder))
                             return
+                        stage = self._progress() or "import"
+                    if not task.can_retry_after(stage):
+                        break
+                    task.crashed.append(stage)
         except Damaged as error:
             raise InvalidModel(
                 f"the stored upload is unusable ({error}); upload it again"
             ) from None
         how = signal.Signals(-ending.code).name if ending.code < 0 else "see the server's log"
-        raise InvalidModel(f"the model crashed the process that opened it ({how})")
+        raise InvalidModel(f"the model crashed the process, at the stage {stage!r} ({how})")
 
     def _run_child(self, task: Task, source: Path, folder: Path, lost: threading.Event) -> Exit:
         seconds, memory = self._settings.compile_timeout, self._settings.compile_memory

@@ -1,8 +1,9 @@
 """The one form that an error takes on the wire."""
 
+import json
 import logging
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -15,14 +16,16 @@ log = logging.getLogger(__name__)
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
-def failure(error: Exception) -> JSONResponse:
+def failure(error: Exception) -> Response:
     if not isinstance(error, KilnError):
         log.error("a request failed unexpectedly", exc_info=error)
         error = KilnError("the server failed unexpectedly; its log has the cause")
-    return JSONResponse(error.document(), error.status, _HEADERS.get(error.status))
+    # A message may quote a client's text, which need not be valid Unicode.
+    body = json.dumps(error.document())
+    return Response(body, error.status, _HEADERS.get(error.status), "application/json")
 
 
-async def handle(request: Request, error: Exception) -> JSONResponse:
+async def handle(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         faults = (f"{fault['loc'][1]!r}: {_explain(fault)}" for fault in error.errors())
         error = InvalidRequest(f"query parameter {'; '.join(faults)}"[:2000])

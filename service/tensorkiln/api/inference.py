@@ -57,7 +57,7 @@ async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, objec
         "version": str(endpoint.number),
         "versions": [str(number) for number in numbers if route[1] in (None, number)],
         "platform": endpoint.platform,
-        "inputs": [tensor_metadata(spec) for spec in endpoint.signature.inputs],
+        "inputs": [tensor_metadata(spec) for spec in endpoint.signature.inputs if not spec.unused],
         "outputs": [tensor_metadata(spec) for spec in endpoint.signature.outputs],
     }
 

@@ -15,6 +15,8 @@ PORTABLE_FOLDER, ENGINE_FOLDER = "portable", "engine"
 # Files to be looked at. Those of the import are kept even if the compile then fails.
 IMPORT_ARTEFACTS, BUILD_ARTEFACTS = "import-artefacts", "build-artefacts"
 
+_MOST_CRASHES = 8
+
 
 class Task(BaseModel):
     parts: list[Part]
@@ -23,8 +25,14 @@ class Task(BaseModel):
     cores: int
     expansion_limit: int
     allow_unconfined: bool
-    cautious: bool = False
-    """An earlier child crashed, so make up no inputs and convert and optimize nothing."""
+    crashed: list[str] = []
+    """The stage at which each earlier child died. This one does without that much."""
+
+    def can_retry_after(self, stage: str) -> bool:
+        """A crash may be down to made-up inputs, a converter or an optimizer, not the model."""
+        if stage in ("optimize", "verify"):
+            return len(self.crashed) < _MOST_CRASHES
+        return stage in ("inspect", "trial", "convert", "batching") and stage not in self.crashed
 
 
 class Outcome(BaseModel):

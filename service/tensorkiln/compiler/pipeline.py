@@ -12,7 +12,7 @@ import onnx
 from tensorkiln.compiler import batching, job, pictures, state
 from tensorkiln.compiler.convert import convert
 from tensorkiln.compiler.fallback import fall_back
-from tensorkiln.compiler.optimize import Optimizer
+from tensorkiln.compiler.optimize import LADDER, Optimizer
 from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.samples import read_arrays, split_samples
 from tensorkiln.compiler.trial import Trials, run_trials
@@ -22,7 +22,7 @@ from tensorkiln.formats.detect import detect
 from tensorkiln.formats.onnx import walk, weights
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Original
-from tensorkiln.report import Report, Stage
+from tensorkiln.report import Candidate, Report, Stage
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.confined import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
@@ -48,10 +48,13 @@ class Compilation:
 
         with self._stage("trial"):
             samples = split_samples(context.samples, original.signature) if context.samples else []
-            trials = run_trials(original, samples, generate=not task.cautious)
+            trials = run_trials(original, samples, generate="trial" not in task.crashed)
 
         imported = original.imported
-        if imported is None and not trials.unverifiable:
+        if "convert" in task.crashed:
+            crash = Candidate(name="conversion", runtime=ort.NAME, precision=original.precision)
+            self.report.candidates.append(crash.model_copy(update={"rejected": "it crashed"}))
+        elif imported is None and not trials.unverifiable:
             with self._stage("convert"):
                 imported = convert(original, trials, context, self.report)
 
@@ -59,6 +62,8 @@ class Compilation:
         if imported is None:
             with self._stage("verify"):
                 info = fall_back(original, trials, context, self.report, portable)
+            if original.runtime == "tensorflow":
+                self.report.training_bytes_dropped = 0  # It serves the upload whole.
             folders = map(self._make, (job.IMPORT_ARTEFACTS, job.BUILD_ARTEFACTS))
             pictures.record_fallback(original.runtime, *folders)
         else:
@@ -94,8 +99,7 @@ class Compilation:
                 raise UnsafeModel(UNCONFINED)
             samples = next(map(read_arrays, self._parts("samples").values()), {})
             context = Context(task.options, task.device, task.cores, self._make("work"), samples)
-        # After a crash these are left out, in case they were its cause.
-        if not task.cautious:
+        if "inspect" not in task.crashed:
             with self._stage("inspect"):
                 artefacts = self._make(job.IMPORT_ARTEFACTS)
                 pictures.record_source(found, context, artefacts)
@@ -106,15 +110,12 @@ class Compilation:
 
     def _build(self, imported: Imported, trials: Trials) -> EngineInfo:
         task = self._task
-        with self._stage("inspect"):
-            pictures.record_imported(imported, self._make(job.IMPORT_ARTEFACTS))
+        if "inspect" not in task.crashed:
+            with self._stage("inspect"):
+                pictures.record_imported(imported, self._make(job.IMPORT_ARTEFACTS))
         steady = is_steady(imported.model, imported.signature)
-        # With fixed shapes of floats and nothing steered by values, one input is like another.
-        plain = all(
-            spec.datatype in FLOATS and spec.shape is not None and FREE not in spec.shape
-            for spec in imported.signature.required
-        )
-        if steady and plain and not trials.cases and not task.cautious:
+        tried_in_vain = not trials.cases and "trial" not in task.crashed
+        if tried_in_vain and steady and _takes_any_values(imported):
             raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
 
         precision = _precision_of(imported.model)
@@ -122,9 +123,21 @@ class Compilation:
         optimizer = Optimizer(
             imported, trials, task.device, precision, self.report, artefacts, self._stage
         )
-        level, engine = optimizer.choose(task.options.optimize, self._folder / job.ENGINE_FOLDER)
+        # Each crash of the optimizer costs one rung of its ladder.
+        names = [optimization.name for optimization in LADDER]
+        rung = names.index(task.options.optimize) + sum(
+            map(task.crashed.count, ("optimize", "verify"))
+        )
+        if rung >= len(names):
+            trials.unverifiable = "the runtime crashed on every attempt to build an engine"
+        level, engine = optimizer.choose(
+            names[min(rung, len(names) - 1)], self._folder / job.ENGINE_FOLDER
+        )
         with self._stage("batching"):
-            verdict = batching.decide(imported, trials, engine, task.options)
+            if "batching" in task.crashed:
+                verdict = batching.Verdict(False, "the runtime crashed on a trial batch")
+            else:
+                verdict = batching.decide(imported, trials, engine, task.options)
         return EngineInfo(
             runtime=ort.NAME,
             provider=ort.PROVIDERS[task.device],
@@ -168,6 +181,15 @@ def _require_gpu() -> None:
             f"the GPU works on this machine, but not in the confined compile process: {error}. "
             "Upload with device=cpu to do without it"
         ) from None
+
+
+def _takes_any_values(imported: Imported) -> bool:
+    """Floats of fixed shapes, none of which becomes an index or a category."""
+    choosy = ("Cast", "CastLike", "ArgMax", "ArgMin", "TopK", "OneHot")
+    return all(
+        spec.datatype in FLOATS and spec.shape is not None and FREE not in spec.shape
+        for spec in imported.signature.required
+    ) and not any(walk.domain_of(n) or n.op_type in choosy for n in imported.model.graph.node)
 
 
 def _precision_of(model: onnx.ModelProto) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
-from tensorkiln.errors import DeviceUnavailable, InferenceFailed
+from tensorkiln.errors import DeviceUnavailable, InferenceFailed, UnsupportedOp
 from tensorkiln.tensors import DTYPES, Array, Tensors
 
 NAME = "onnxruntime"
@@ -77,6 +77,10 @@ class OrtEngine:
         ends = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
         self._takes_bf16 = any("bfloat16" in end.type for end in ends)
         self._gives_bf16 = any("bfloat16" in end.type for end in self.session.get_outputs())
+        if self._gives_bf16 and any(
+            "string" in end.type for end in (*ends, *self.session.get_outputs())
+        ):
+            raise UnsupportedOp("a model with strings cannot give BF16; cast its outputs to FP32")
 
     def run(self, inputs: Tensors, *, spread: bool = False, options: Any = None) -> Tensors:
         session = self.session if spread else self._narrow

@@ -56,8 +56,10 @@ class Registry:
                 try:
                     await self._open(route)
                 except KilnError:
-                    # The next request asks the catalog, and is told the reason.
-                    del self.endpoints[route]
+                    # A newer version that will not load must not take down the one that works.
+                    ready = await asyncio.to_thread(self._store.catalog.ready_numbers, name)
+                    if self.endpoints[route].number not in ready:
+                        del self.endpoints[route]
 
     async def settled(self, name: str, number: int) -> Version:
         """Wait until a version has failed, or is ready and warm."""
@@ -69,7 +71,8 @@ class Registry:
             await changed.wait()
         if version.state == "ready":
             await self.refresh(name)
-            await self.resolve((name, None if version.options.promote else number))
+            if not version.options.promote or (await self.resolve((name, None))).number < number:
+                await self.resolve((name, number))
         return version
 
     async def version(self, name: str, number: int | None) -> Version:

@@ -54,6 +54,13 @@ def single_output(apply: Apply) -> Apply:
     return checked
 
 
+def attention(step: Step) -> list[Fact]:
+    # A mask is broadcast from the right, so the rows of a shorter one would meet the heads.
+    if (mask := step.input(3)) and mask.axis is not None and mask.rank != 4:
+        raise Coupled("lines the rows up with another dimension")
+    return batch_first(step)
+
+
 def batch_first_of_rank(*ranks: int) -> Apply:
     """The same, for ops whose output shapes ONNX does not always infer."""
 
@@ -122,6 +129,9 @@ def resize(step: Step) -> list[Fact]:
     axes = step.axes(step.attribute("axes", range(data.rank)))
     if step.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize":
         raise Coupled("may crop across rows")
+    # Short of an image's rank, the runtime blends along every axis, and 0 times infinity is NaN.
+    if step.attribute("mode", b"nearest") != b"nearest" and (data.rank < 4 or data.axis):
+        raise Coupled("interpolates across rows")
     if (sizes := step.input(3)) is None:
         scales = step.argument("scales", 1 if step.opset < 11 else 2)
         changed = [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1]

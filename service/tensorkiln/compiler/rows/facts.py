@@ -61,7 +61,8 @@ class Size:
         return None if self.symbols else self.factor
 
     def __mul__(self, other: "Size") -> "Size":
-        return Size(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
+        factor = self.factor * other.factor
+        return Size(factor, tuple(sorted(self.symbols + other.symbols)) if factor else ())
 
     def over(self, other: "Size") -> "Size | None":
         """The quotient, if it is sure to be whole."""

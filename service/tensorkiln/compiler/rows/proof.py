@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx
 
-from tensorkiln.compiler.rows import numbering, sizes
+from tensorkiln.compiler.rows import numbering, quantized, sizes
 from tensorkiln.compiler.rows.facts import ROWS, Coupled, Fact, Size
 from tensorkiln.compiler.rows.moving import sliced_shape
 from tensorkiln.compiler.rows.rules import RULES, Rule
@@ -84,6 +84,9 @@ def _rule_for(node: onnx.NodeProto) -> Rule | None:
 def _follow(step: Step) -> list[Fact]:
     if known := sizes.evaluate(step) or numbering.start(step) or numbering.pick(step):
         return [known]
+    if plain := quantized.as_plain(step):
+        element_type = step.facts[plain.node.input[0]].element_type
+        return [replace(output, element_type=element_type) for output in _follow(plain)]
     return [numbering.carry(step, output) for output in _outputs(step)]
 
 

@@ -73,7 +73,7 @@ RULES: dict[str, Rule] = {
     ),
     **_rules("BatchNormalization MaxPool", computing.single_output(computing.batch_first), 1),
     **_rules("GridSample", computing.batch_first, 2),
-    **_rules("Attention", computing.single_output(computing.batch_first), 4),
+    **_rules("Attention", computing.single_output(computing.attention), 4),
     **_rules("MatMul MatMulInteger", computing.matmul, 2),
     **_rules("Gemm", computing.gemm, None),
     **_rules("Einsum", computing.einsum, None),

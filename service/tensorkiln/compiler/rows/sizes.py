@@ -106,13 +106,18 @@ def _cast(step: Step, values: Array) -> Array:
 
 
 def _slice(step: Step, values: Array, *_: Array) -> Array:
-    if values.ndim != 1 or any(numbers_of(fact) is None for fact in step.inputs[1:]):
+    if any(numbers_of(fact) is None for fact in step.inputs[1:]):
         raise _Unknown
-    [start], [end] = step.argument("starts", 1), step.argument("ends", 2)
-    [stride] = step.argument("steps", 4, [1])
-    if stride < 0:
-        raise _Unknown
-    return values[start:end:stride]
+    starts, ends = step.argument("starts", 1), step.argument("ends", 2)
+    axes = step.argument("axes", 3, range(len(starts)))
+    strides = step.argument("steps", 4, [1] * len(starts))
+    ranges = [slice(None)] * values.ndim
+    for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        # Going backwards, ONNX and Python clamp bounds that lie far outside in different ways.
+        if stride < 0 and (start < -values.shape[axis] or end >= values.shape[axis]):
+            raise _Unknown
+        ranges[axis] = slice(start, end, stride)
+    return values[tuple(ranges)]
 
 
 def _fill(step: Step, _: Array) -> Array:
@@ -137,6 +142,7 @@ _SUMS: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda s, data, *_: np.expand_dims(data, tuple(s.argument("axes", 1))),
     "Squeeze": lambda s, data, *_: np.squeeze(data, tuple(s.argument("axes", 1, ())) or None),
     "Reshape": lambda s, data, _: data.reshape(_numbers(s, 1)),
+    "Transpose": lambda s, data: data.transpose(s.attribute("perm")),
     "Slice": _slice,
     "Cast": _cast,
     "ConstantOfShape": _fill,

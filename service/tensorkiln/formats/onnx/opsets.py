@@ -7,7 +7,7 @@ import onnx
 import onnx.version_converter
 
 from tensorkiln.errors import UnsupportedOp
-from tensorkiln.formats.onnx import walk
+from tensorkiln.formats.onnx import legacy, walk
 from tensorkiln.runtimes.ort import explain, open_session, session_options
 
 _OLDEST = 7
@@ -25,7 +25,6 @@ def fit_to_runtime(model: onnx.ModelProto) -> None:
         if version > newest.get(domain, version):
             _convert(model, domain, version, newest[domain])
         elif domain == "" and version < _OLDEST:
-            _spell_out_prelu_slopes(model)
             _convert(model, domain, version, _UPGRADE_TO)
 
 
@@ -63,6 +62,8 @@ def _convert(model: onnx.ModelProto, domain: str, source: int, goal: int) -> Non
                     if walk.domain_of(entry) == domain:
                         entry.version = goal
         elif domain == "":
+            if source < _OLDEST:
+                legacy.upgrade_to_opset_7(model)
             model.CopyFrom(onnx.version_converter.convert_version(model, goal))
         else:
             raise RuntimeError("one of its ops changed between them")
@@ -83,25 +84,3 @@ def _means_the_same(model: onnx.ModelProto, domain: str, source: int, goal: int)
 
     ops = {node.op_type for node in walk.all_nodes(model) if walk.domain_of(node) == domain}
     return all(revision(op, source) == revision(op, goal) for op in ops)
-
-
-def _spell_out_prelu_slopes(model: onnx.ModelProto) -> None:
-    """Before opset 7 a slope ran along the channels. The converter leaves it on the last axis."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in values}
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in walk.all_nodes(model):
-        if node.op_type != "PRelu":
-            continue
-        slope, rank = weights.get(node.input[1]), ranks.get(node.input[0])
-        if slope is None or not rank:
-            raise UnsupportedOp(
-                f"node {walk.describe(node)} cannot be converted from opset "
-                f"{walk.opsets_of(model)['']} to {_UPGRADE_TO}; export at opset {_UPGRADE_TO}"
-            )
-        if len(slope.dims) == 1:
-            shaped = model.graph.initializer.add()
-            shaped.CopyFrom(slope)
-            shaped.name = node.input[1] = f"{slope.name}/{node.name}"
-            shaped.dims.extend([1] * (rank - 2))

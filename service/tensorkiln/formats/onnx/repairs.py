@@ -16,7 +16,9 @@ def name_nodes(model: onnx.ModelProto) -> None:
     """Give each node a name of its own, for messages and because the runtime refuses repeats."""
     taken: set[str] = set()
     for index, node in enumerate(walk.all_nodes(model)):
-        name = node.name or f"{node.op_type}_{next(iter(node.output), index)}"
+        # Protobuf gives bytes for a name that is not UTF-8.
+        own = node.name if isinstance(node.name, str) else ""
+        name = own or f"{node.op_type}_{next(iter(node.output), index)}"
         while name in taken:
             name = f"{name}_{index}"
         node.name = name
@@ -32,11 +34,27 @@ def flatten(model: onnx.ModelProto) -> None:
         weights = walk.weight_names(model.graph)
         walk.keep_only(model.graph.input, (v for v in model.graph.input if v.name not in weights))
         model.ir_version = 4
-    if model.functions:
-        try:
-            model.CopyFrom(onnx.inliner.inline_local_functions(model))
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise InvalidModel(f"the model's functions cannot be expanded: {error}") from None
+    try:
+        while _inline_outermost_functions(model):
+            pass
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InvalidModel(f"the model's functions cannot be expanded: {error}") from None
+
+
+def _inline_outermost_functions(model: onnx.ModelProto) -> bool:
+    """One level at a time, since each call must first be given the defaults that ONNX drops."""
+    inner = {(n.domain, n.op_type) for each in model.functions for n in walk.nested(each.node)}
+    outermost = {(each.domain, each.name) for each in model.functions} - inner
+    if not outermost:
+        return False
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in walk.nested(model.graph.node):
+        given = {attribute.name for attribute in node.attribute}
+        missing = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(each for each in missing if each.name not in given)
+    count = len(model.functions)
+    model.CopyFrom(onnx.inliner.inline_selected_functions(model, sorted(outermost)))
+    return len(model.functions) < count
 
 
 def unwrap_zip_maps(model: onnx.ModelProto) -> Labels:
