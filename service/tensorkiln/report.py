@@ -8,10 +8,37 @@ class Stage(BaseModel):
     seconds: float
 
 
+class Fusion(BaseModel):
+    ops: list[str]
+    into: str
+    count: int
+
+
 class Pass(BaseModel):
     name: str
     nodes_before: int
     nodes_after: int
+    removed: dict[str, int] = {}
+    added: dict[str, int] = {}
+    """Both are the net change in the number of nodes, by op type."""
+    fused: list[Fusion] = []
+
+
+class OpTime(BaseModel):
+    op: str
+    provider: str
+    calls: int
+    seconds: float
+    share: float
+
+
+class Profile(BaseModel):
+    """One warm run of the chosen engine."""
+
+    inputs: str
+    seconds: float
+    ops: list[OpTime]
+    """The slowest first. The time of a control-flow op leaves out that of its body."""
 
 
 class Verification(BaseModel):
@@ -39,6 +66,7 @@ class Report(BaseModel):
     passes: list[Pass] = []
     verification: Verification | None = None
     candidates: list[Candidate] = []
+    profile: Profile | None = None
     confinement: list[str] = []
     training_bytes_dropped: int = 0
     """Optimizer state that the upload holds and the engine does not."""

@@ -1,25 +1,31 @@
 """Builds engines from the boldest down, and keeps the first that answers as the upload does."""
 
+import itertools
 import math
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 from onnxruntime import GraphOptimizationLevel as Level
 
-from tensorkiln.compiler import pictures
+from tensorkiln.compiler import passes, pictures, profiling
 from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.trial import Trials
 from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
 from tensorkiln.errors import VerificationFailed
-from tensorkiln.formats.onnx import walk, weights
+from tensorkiln.formats.onnx import weights
 from tensorkiln.formats.onnx.imported import Imported
-from tensorkiln.report import Candidate, Pass, Report
+from tensorkiln.report import Candidate, Report
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.engine import Engine
+
+# A larger model is not optimized again for the sake of its report, which then has one pass.
+_REPLAY_BYTES, _REPLAY_NODES = 128 << 20, 5000
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,7 @@ class Optimizer:
         """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
         if self.trials.unverifiable:
             self.report.verification = self.trials.verification(error=None)
-            provider = ort.PROVIDERS[self.device]
-            pictures.record_optimized(self.imported.model, provider, {}, self.artefacts)
+            self._describe(LADDER[-1], self.imported.reference, self.imported.folder)
             return "none", self.imported.reference
         start = [optimization.name for optimization in LADDER].index(boldest)
         for optimization in LADDER[start:]:
@@ -70,7 +75,7 @@ class Optimizer:
             if engine := self._attempt(optimization, candidate, folder):
                 candidate.chosen = True
                 self.report.verification = self.trials.verification(candidate.error)
-                self.report.passes.append(self._pass(optimization, folder))
+                self._describe(optimization, engine, folder)
                 return optimization.name, engine
             shutil.rmtree(folder)
         if self.device == "cuda":
@@ -83,7 +88,7 @@ class Optimizer:
 
     def _attempt(
         self, optimization: Optimization, candidate: Candidate, folder: Path
-    ) -> Engine | None:
+    ) -> ort.OrtEngine | None:
         cases = self.trials.cases
         try:
             with self.stage("optimize"):
@@ -109,24 +114,49 @@ class Optimizer:
 
     def _write(self, optimization: Optimization, folder: Path) -> None:
         folder.mkdir()
-        options = ort.session_options()
-        options.graph_optimization_level = optimization.level
-        options.optimized_model_filepath = str(folder / MODEL_FILE)
         # Weights in a file of their own, packed as the kernels want them, load by being mapped.
         entries = {"session.optimized_model_external_initializers_file_name": WEIGHTS_FILE}
         if self.device == "cpu":
             entries["session.save_external_prepacked_constant_initializers"] = "1"
+        self._save(optimization, folder, entries)
+        weights.inline_bodies(folder)
+
+    def _save(self, optimization: Optimization, folder: Path, entries: dict[str, str]) -> None:
+        options = ort.session_options()
+        options.graph_optimization_level = optimization.level
+        options.optimized_model_filepath = str(folder / MODEL_FILE)
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
         source = self.imported.folder / MODEL_FILE
         ort.open_session(source, self.device, options, disabled_optimizers=optimization.without)
-        weights.inline_bodies(folder)
 
-    def _pass(self, optimization: Optimization, folder: Path) -> Pass:
-        after = onnx.load(folder / MODEL_FILE, load_external_data=False)
-        pictures.record_optimized(after, ort.PROVIDERS[self.device], {}, self.artefacts)
-        return Pass(
-            name=f"{ort.NAME}: {optimization.name}",
-            nodes_before=len(list(walk.all_nodes(self.imported.model))),
-            nodes_after=len(list(walk.all_nodes(after))),
-        )
+    def _describe(self, optimization: Optimization, engine: ort.OrtEngine, folder: Path) -> None:
+        """Say what the optimizer did, where the time goes, and what the engine's graph is."""
+        model, seen = onnx.load(folder / MODEL_FILE, load_external_data=False), profiling.Seen()
+        with self.stage("profile"), pictures.dispensable():
+            steady = is_steady(self.imported.model, self.imported.signature)
+            seen = profiling.observe(engine, model, folder, self.device, self.trials, steady=steady)
+            self.report.profile = seen.profile
+        with self.stage("inspect"), pictures.dispensable():
+            same_names = self.trials.reference == "onnx"
+            pictures.record_types(self.imported, seen, self.artefacts, in_source=same_names)
+            pictures.record_optimized(model, ort.PROVIDERS[self.device], seen, self.artefacts)
+            if not self.trials.unverifiable:
+                steps = itertools.chain(
+                    self._levels_below(optimization), [(optimization.name, model)]
+                )
+                self.report.passes += passes.describe(self.imported.model, steps)
+
+    def _levels_below(self, chosen: Optimization) -> Iterator[tuple[str, onnx.ModelProto]]:
+        """The graph after each level that `chosen` includes. ONNX Runtime shows only its last."""
+        source = self.imported.folder
+        size = sum(path.stat().st_size for path in source.iterdir())
+        if size > _REPLAY_BYTES or len(self.imported.model.graph.node) > _REPLAY_NODES:
+            return
+        for lower in reversed(LADDER):
+            if 0 < int(lower.level) < int(chosen.level):
+                with tempfile.TemporaryDirectory() as scratch:
+                    step = replace(lower, without=chosen.without)
+                    self._save(step, Path(scratch), {"session.disable_prepacking": "1"})
+                    model = onnx.load(Path(scratch, MODEL_FILE), load_external_data=False)
+                yield lower.name, model

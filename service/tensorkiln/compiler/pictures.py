@@ -9,15 +9,25 @@ from pathlib import Path
 
 import onnx
 
+from tensorkiln.compiler import job
+from tensorkiln.compiler.profiling import Seen
 from tensorkiln.errors import CompileError
 from tensorkiln.formats.onnx.graph import sketch_model
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.graph.document import Graph, file_of
-from tensorkiln.graph.sketch import assemble
+from tensorkiln.graph.sketch import Type, assemble
 
 # By name, because a framework may be imported only in a confined child.
-_SKETCHERS = {"onnx": "tensorkiln.formats.onnx.graph:sketch_source"}
+_SKETCHERS = {
+    "onnx": "onnx.graph:sketch_source",
+    "torchscript": "torch.graph:sketch_script",
+    "pt2": "torch.graph_export:sketch_program",
+    "graphdef": "tensorflow.graph:sketch_graph_def",
+    "savedmodel": "tensorflow.graph:sketch_saved_model",
+    "keras": "tensorflow.graph_keras:sketch_keras",
+    "tflite": "tensorflow.graph_lite:sketch_lite",
+}
 
 # How the runtimes and the frameworks name a node in their messages.
 _NAMED_NODE = re.compile(
@@ -39,7 +49,7 @@ def dispensable() -> Iterator[None]:
 @dispensable()
 def record_source(found: Found, context: Context, folder: Path) -> None:
     """Called before validation, so the graph may be broken in any way."""
-    sketch = pkgutil.resolve_name(_SKETCHERS[found.format])(found, context)
+    sketch = pkgutil.resolve_name(f"tensorkiln.formats.{_SKETCHERS[found.format]}")(found, context)
     assemble(sketch).write(folder / file_of("source"))
 
 
@@ -49,11 +59,32 @@ def record_imported(imported: Imported, folder: Path) -> None:
 
 
 @dispensable()
-def record_optimized(
-    model: onnx.ModelProto, provider: str, exceptions: Mapping[str, str], folder: Path
-) -> None:
-    """Every node runs on `provider`, but for those that `exceptions` names."""
-    _write_optimized(assemble(sketch_model(model)), provider, exceptions, folder)
+def record_types(imported: Imported, seen: Seen, build_folder: Path, *, in_source: bool) -> None:
+    """Where inference lost track of the shapes, let it go on from those seen in a run."""
+    folder = build_folder.with_name(job.IMPORT_ARTEFACTS)
+    edges = Graph.read(folder / file_of("imported")).edges
+    lost = {edge.tensor for edge in edges if edge.shape is None} & seen.types.keys()
+    if not lost:
+        return
+    graph = assemble(sketch_model(imported.model, {name: seen.types[name] for name in lost}))
+    _fill(graph, seen.types)
+    graph.write(folder / file_of("imported"))
+    if in_source:
+        source = Graph.read(folder / file_of("source"))
+        _fill(source, _types_in(graph))
+        source.write(folder / file_of("source"))
+
+
+@dispensable()
+def record_optimized(model: onnx.ModelProto, provider: str, seen: Seen, folder: Path) -> None:
+    """Nodes that were not seen to run elsewhere run on `provider`."""
+    graph = assemble(sketch_model(model))
+    # ONNX cannot infer types through the runtime's own ops, but most tensors keep their names.
+    _fill(
+        graph, _types_in(Graph.read(folder.with_name(job.IMPORT_ARTEFACTS) / file_of("imported")))
+    )
+    _fill(graph, seen.types)
+    _write_optimized(graph, provider, seen.providers, folder)
 
 
 @dispensable()
@@ -82,3 +113,14 @@ def _write_optimized(
         if node.kind == "op":
             node.provider = exceptions.get(node.name, provider)
     graph.write(folder / file_of("optimized"))
+
+
+def _types_in(graph: Graph) -> dict[str, Type]:
+    return {edge.tensor: Type(edge.datatype, edge.shape) for edge in graph.edges}
+
+
+def _fill(graph: Graph, types: Mapping[str, Type]) -> None:
+    for edge in graph.edges:
+        datatype, shape = types.get(edge.tensor, Type())
+        edge.datatype = edge.datatype or datatype
+        edge.shape = shape if edge.shape is None else edge.shape

@@ -1,6 +1,7 @@
 """Sketches an ONNX model, sound or not."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -10,22 +11,29 @@ import onnx
 from tensorkiln.formats.onnx import repairs, walk
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.graph.sketch import SHOWN_VALUES, Op, Sketch, Type, plain, weight
-from tensorkiln.tensors import DATATYPES, FREE
+from tensorkiln.tensors import DATATYPES, DTYPES, FREE
 
 # Shape inference reads the values of small tensors only.
 _SMALL = 64
+_LONG_VECTOR = 1 << 18
 
 
 def sketch_source(found: Found, context: Context) -> Sketch:
     return sketch_model(found.parsed)
 
 
-def sketch_model(model: onnx.ModelProto) -> Sketch:
+def sketch_model(model: onnx.ModelProto, known: Mapping[str, Type] = {}) -> Sketch:
+    """Inference takes the types in `known` as given."""
     light = onnx.ModelProto(
         ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
     )
     _copy_without_weights(model.graph, light.graph)
     repairs.name_nodes(light)
+    for name, (datatype, shape) in known.items():
+        if datatype in DTYPES and shape is not None:
+            element = onnx.helper.np_dtype_to_tensor_dtype(DTYPES[datatype])
+            sizes = [None if size == FREE else size for size in shape]
+            light.graph.value_info.append(onnx.helper.make_tensor_value_info(name, element, sizes))
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         _infer_types(light)
     return _sketch(light.graph, weights_are_inputs=0 < model.ir_version < 4)
@@ -79,7 +87,11 @@ def _infer_types(model: onnx.ModelProto) -> None:
     trial.CopyFrom(model)
     if len(sound) < len(graph.node):
         walk.keep_only(trial.graph.node, sound)
-    inferred = onnx.shape_inference.infer_shapes(trial).graph
+    reshapes = any(node.op_type == "Shape" for node in sound)
+    # Propagating shapes as values spends memory on each element of a vector that it meets.
+    vectors = [t.dims for t in graph.initializer] + [_type(v.type).shape or () for v in graph.input]
+    short = all(len(shape) != 1 or shape[0] < _LONG_VECTOR for shape in vectors)
+    inferred = onnx.shape_inference.infer_shapes(trial, data_prop=reshapes and short).graph
     walk.keep_only(graph.value_info, [*inferred.value_info, *inferred.output])
     for node, typed in zip(sound, inferred.node, strict=True):
         if any(walk.subgraphs(node)):
@@ -128,7 +140,7 @@ def _weight(tensor: onnx.TensorProto) -> dict[str, Any]:
     if math.prod(tensor.dims) <= SHOWN_VALUES and not tensor.external_data:
         with suppress(ValueError, TypeError, KeyError):
             value = onnx.numpy_helper.to_array(tensor).tolist()
-    return weight(Type(_datatype(tensor.data_type), tuple(tensor.dims)), value)
+    return weight(Type(datatype_of(tensor.data_type), tuple(tensor.dims)), value)
 
 
 def _type(type_: onnx.TypeProto) -> Type:
@@ -137,11 +149,11 @@ def _type(type_: onnx.TypeProto) -> Type:
         return Type(kind.removesuffix("_type").upper() if kind else None)
     tensor = type_.tensor_type
     sizes = (max(d.dim_value, FREE) if d.HasField("dim_value") else FREE for d in tensor.shape.dim)
-    return Type(_datatype(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+    return Type(datatype_of(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
 
 
 @cache
-def _datatype(element: int) -> str | None:
+def datatype_of(element: int) -> str | None:
     if element not in onnx.helper.get_all_tensor_dtypes():
         return None
     own: str = onnx.TensorProto.DataType.Name(element)
