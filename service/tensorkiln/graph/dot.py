@@ -14,7 +14,7 @@ from tensorkiln.graph.sketch import shorten
 
 _Body: TypeAlias = tuple[int | None, str | None]
 
-_SHOWN_ATTRIBUTES = 5
+_SHOWN_ATTRIBUTES = 6
 _FILLS = {"op": "#ffffff", "input": "#dcf3e3", "output": "#dde9fb", "scope": "#f1edfa"}
 _ALARM = 'fillcolor="#fde3e1", color="#c62828", penwidth=2'
 _STYLE = (
@@ -87,15 +87,21 @@ def _node(node: Node, names: bool) -> str:
         heading.append(node.name)
     if node.provider:
         heading.append(f"on {node.provider.removesuffix('ExecutionProvider')}")
-    details = [_attribute(*item, names) for item in node.attributes.items()]
+    weights = [_weight(k, v, names) for k, v in node.attributes.items() if isinstance(v, dict)]
+    settings = {key: value for key, value in node.attributes.items() if not isinstance(value, dict)}
+    # What is switched off or left at one says least.
+    telling = sorted(settings, key=lambda key: key == "domain" or _is_dull(settings[key]))
+    details = [*weights[:3], *(f"{key} = {settings[key]}" for key in telling), *weights[3:]]
     if len(details) > _SHOWN_ATTRIBUTES:
         details[_SHOWN_ATTRIBUTES - 1 :] = [f"and {len(details) - _SHOWN_ATTRIBUTES + 1} more"]
     return _record(node, f"node-{node.id}", node.kind, node.culprit, heading, details)
 
 
-def _attribute(name: str, value: Any, names: bool) -> str:
-    if not isinstance(value, dict):
-        return f"{name} = {value}"
+def _is_dull(value: Any) -> bool:
+    return all(map(_is_dull, value)) if isinstance(value, list) else value in (0, 1, "", None)
+
+
+def _weight(name: str, value: dict[str, Any], names: bool) -> str:
     shape = "\N{MULTIPLICATION SIGN}".join(map(str, value["shape"] or ()))
     what = value.get("value", f"{value['datatype'] or ''} {shape}")
     return f"{shorten(name, 28)}: {what}" if names else f"weight {what}"

@@ -1,7 +1,9 @@
 """The confined child that draws. Graphviz is C, and what it reads comes from an upload."""
 
 import os
+from importlib.resources import files
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 import msgspec
 import pygraphviz
@@ -18,6 +20,7 @@ _LARGEST = {"png": "60,320", "pdf": "199,199"}
 def main(readable: Path, writable: Path, confinement: list[str]) -> None:
     # Inference comes first.
     os.nice(5)
+    _use_own_font(writable)
     view = msgspec.json.decode((readable / VIEW_FILE).read_bytes(), type=View)
     try:
         dot = view.dot(Graph.read(readable / GRAPH_FILE))
@@ -26,6 +29,14 @@ def main(readable: Path, writable: Path, confinement: list[str]) -> None:
     else:
         picture = dot.encode() if view.format == "dot" else _draw(dot, view)
         (writable / PICTURE_FILE).write_bytes(picture)
+
+
+def _use_own_font(folder: Path) -> None:
+    """The system may have no fonts. This one is wide, so a browser's fits the boxes as well."""
+    fonts, cache = escape(str(files("ttf_opensans"))), escape(str(folder / "font-cache"))
+    config = folder / "fonts.conf"
+    config.write_text(f"<fontconfig><dir>{fonts}</dir><cachedir>{cache}</cachedir></fontconfig>")
+    os.environ["FONTCONFIG_FILE"] = str(config)
 
 
 def _draw(dot: str, view: View) -> bytes:

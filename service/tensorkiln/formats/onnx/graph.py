@@ -119,7 +119,7 @@ def _sketch(graph: onnx.GraphProto, *, weights_are_inputs: bool = False) -> Sket
 
 def _op(node: onnx.NodeProto) -> Op:
     op = Op(node.name, node.op_type, list(node.input), list(node.output))
-    if "/" not in op.name and op.outputs:
+    if op.outputs and ("/" not in op.name or op.name.endswith("/")):
         # Fused nodes get new names, but their results keep those of the scope.
         op.scope = op.outputs[0].rpartition("/")[0]
     if walk.domain_of(node):
