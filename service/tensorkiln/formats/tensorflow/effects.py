@@ -1,0 +1,133 @@
+"""What a graph does besides computing its outputs, in function bodies too."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.errors import StatefulModel, UnsafeModel, listing
+from tensorkiln.formats.tensorflow import nodes
+from tensorkiln.formats.tensorflow.nodes import describe, operands, producer
+
+_DANGERS = {
+    "runs Python code": r"(Eager)?PyFunc.*",
+    "touches files": r"(Read|Write|Matching)File.*|Save.*|Restore.*|MergeV2Checkpoints|.*Reader.*"
+    r"|InitializeTableFromTextFile.*|LoadAndRemapMatrix|GenerateVocabRemapping|ImmutableConst"
+    r"|FileSystemSetConfiguration|RecordInput|DistributedSave|.*Summary.*Writer|Write.*Summary"
+    r"|ImportEvent|Debug(Identity|NanCount|NumericSummary).*|.*Snapshot.*|.*DatasetToTFRecord"
+    r"|.*(TextLine|Record|CSV|Sql|LMDB|Cache|Load|MatchingFiles)Dataset.*",
+    "uses the network": r".*Rpc.*|RemoteCall|_?(Host)?(Send|Recv)|Collective.*|WorkerHeartbeat"
+    r"|(DataService|Register)Dataset.*",
+    "ends the process": r"Abort",
+}
+# Attributes that name a file, unless they start in one of these ways.
+_PLACES = {
+    "output_stream": (b"stdout", b"stderr", b"log:"),
+    "descriptor_source": (b"local:", b"bytes:"),
+}
+# Ops that may read the model's own files, and the operand that has the file's name.
+_READERS = {
+    **dict.fromkeys(("ReadFile", "Restore", "RestoreSlice", "RestoreV2"), 0),
+    **dict.fromkeys(("InitializeTableFromTextFile", "InitializeTableFromTextFileV2"), 1),
+}
+# Each changes what its first operand stands for.
+_WRITERS = re.compile(
+    r"Assign.*|(Resource)?(Sparse)?Apply.*|(Resource)?(CountUpTo|StridedSliceAssign)"
+    r"|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|DestroyResourceOp"
+    r"|LookupTable(Insert|Remove|Import).*|InitializeTable.*|Rng(ReadAnd)?Skip"
+    r"|Stateful(Uniform|Standard|Truncated|Random).*|Queue(Enqueue|Dequeue|Close).*"
+    r"|(Ordered)?(Map)?(Stage|Unstage.*)|Barrier(Insert|Take)Many|.*Accumulator(Apply|Take).*"
+)
+_RANDOM = re.compile(
+    r"Random(?!.*Grad$|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|Timestamp"
+    r"|.*CandidateSampler|SampleDistortedBoundingBox.*|NonDeterministicInts"
+)
+_PASSERS = re.compile(r"(Ref)?(Identity|Enter|Switch)|ReadVariableOp")
+
+
+@dataclass(frozen=True)
+class _Step:
+    node: Any
+    origins: list[str]
+    """For each operand, the node that it comes from, however it was handed on."""
+
+
+def danger_of(op: str) -> str | None:
+    return next((what for what, ops in _DANGERS.items() if re.fullmatch(ops, op)), None)
+
+
+def refuse_unsafe(graph: Any, own_files: Collection[str] = ()) -> None:
+    """`own_files` are the nodes that the loader feeds with names of the model's own files."""
+    steps = list(_steps(graph, graph.node))
+    # An asset's name is often kept in a variable.
+    stores = [step.origins for step in steps if step.node.op in ("Assign", "AssignVariableOp")]
+    own = {*own_files, *(pair[0] for pair in stores if pair and pair[-1] in own_files)}
+    for step in steps:
+        node = step.node
+        if node.op in _READERS and own.intersection(step.origins[_READERS[node.op] :][:1]):
+            continue
+        names_file = any(
+            name in node.attr and not node.attr[name].s.startswith(harmless)
+            for name, harmless in _PLACES.items()
+        )
+        if danger := "touches files" if names_file else danger_of(node.op):
+            raise unsafe(describe(node), danger, [node.name])
+
+
+def unsafe(what: str, danger: str, culprits: Iterable[str] = ()) -> UnsafeModel:
+    return UnsafeModel(
+        f"{what} {danger}, which an uploaded model may not do; export the model without it",
+        culprits,
+    )
+
+
+def refuse_state(graph: Any, outputs: Iterable[str]) -> None:
+    temporary = {node.name for node in graph.node if node.op == "TemporaryVariable"}
+    writers = {
+        (step.origins or [step.node.name])[0]: step.node
+        for step in _steps(graph, nodes.needed_by(outputs, graph.node))
+        if _WRITERS.fullmatch(step.node.op)
+    }
+    if state := sorted(writers.keys() - temporary):
+        raise stateful(state, describe(writers[state[0]]))
+
+
+def stateful(state: list[str], writer: str) -> StatefulModel:
+    return StatefulModel(
+        f"the model changes {listing(state)} when it is called, in {writer}, so one caller would "
+        "affect the next; export it with its state as inputs and outputs",
+        state,
+    )
+
+
+def random_node(graph: Any, outputs: Iterable[str]) -> str | None:
+    steps = _steps(graph, nodes.needed_by(outputs, graph.node))
+    return next((describe(step.node) for step in steps if _RANDOM.fullmatch(step.node.op)), None)
+
+
+def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:
+    """The nodes of `start`, and those of a function for each way in which it is called."""
+    functions = nodes.functions_of(graph)
+    seen: set[tuple[str, ...]] = set()
+    waiting: list[tuple[str, Iterable[Any], dict[str, str]]] = [("", start, {})]
+    while waiting:
+        scope, body, origins = waiting.pop()
+        named = nodes.by_name(body)
+        for node in named.values():
+            sources = (_source(reference, named) for reference in operands(node))
+            step = _Step(node, [origins.get(source, scope + source) for source in sources])
+            yield step
+            for name in nodes.callees(node, functions):
+                if (call := (name, *step.origins)) not in seen:
+                    seen.add(call)
+                    # If and Case take their condition first, so operands line up from the end.
+                    arguments = [each.name for each in functions[name].signature.input_arg]
+                    bound = dict(zip(arguments[::-1], step.origins[::-1], strict=False))
+                    waiting.append((f"{name}: ", functions[name].node_def, bound))
+
+
+def _source(reference: str, named: dict[str, Any]) -> str:
+    name = producer(reference)
+    while name in named and _PASSERS.fullmatch(named[name].op) and named[name].input:
+        name = producer(named[name].input[0])
+    return name

@@ -1,0 +1,42 @@
+"""Makes the one file that the runtime loads, and has the runtime judge it."""
+
+import re
+import tempfile
+import zipfile
+from pathlib import Path
+
+import tensorflow as tf
+
+from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats.original import Context
+from tensorkiln.runtimes.engine import Engine, load_on_framework
+from tensorkiln.runtimes.tensorflow import NAME
+from tensorkiln.runtimes.tensorflow.values import explain
+
+_NO_KERNEL = (
+    r"No (registered .* )?OpKernel|unresolved custom op|Select TensorFlow op|builtin opcode"
+)
+
+
+def pack(files: dict[str, Path], file: Path) -> Path:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, path in files.items():
+            archive.write(path, name)
+    return file
+
+
+def pack_and_load(folder: Path, context: Context) -> tuple[Path, Engine]:
+    files = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*"))}
+    file = pack(files, context.folder / "original.zip")
+    scratch = Path(tempfile.mkdtemp(dir=context.folder))
+    try:
+        return file, load_on_framework(NAME, file, "cpu", context.cores, scratch)
+    except tf.errors.ResourceExhaustedError as error:
+        raise MemoryError from error
+    except (tf.errors.OpError, ValueError, TypeError, KeyError, RuntimeError) as error:
+        # A failed restore comes wrapped in general advice about checkpoints.
+        cause = explain(
+            error.__context__ if "Restoring from" in str(error) and error.__context__ else error
+        )
+        kind = UnsupportedOp if re.search(_NO_KERNEL, cause) else InvalidModel
+        raise kind(f"TensorFlow cannot load the model: {cause}") from None

@@ -1,0 +1,49 @@
+"""A SavedModel, of TensorFlow 1 or 2."""
+
+from typing import Any
+
+from tensorkiln.documents import Options
+from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats.original import Context, Found, Original
+from tensorkiln.formats.tensorflow import effects, read, validate
+from tensorkiln.formats.tensorflow.frozen import infer_ends
+from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE, choose_signature
+from tensorkiln.formats.tensorflow.program import Program, open_program
+
+
+def open_saved_model(found: Found, context: Context) -> Original:
+    meta = read.meta_graph(found)
+    validate.check_structure(meta.graph_def)
+    inputs, outputs = _ends(meta, context.options)
+    return open_program(
+        Program(meta, read.lay_out(found, context.folder), inputs, outputs), context
+    )
+
+
+def _ends(meta: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+    signatures = {name: each for name, each in meta.signature_def.items() if name[:2] != "__"}
+    if not signatures and meta.HasField("object_graph_def"):
+        raise InvalidModel(
+            "the SavedModel has no signature; save it with signatures= set to a tf.function that "
+            "has an input_signature"
+        )
+    if not signatures and options.signature is None:
+        return infer_ends(meta.graph_def, options)
+    if options.signature is None and DEFAULT_SIGNATURE not in signatures:
+        # Where the signatures work on shared state, that is more to the point than the choice.
+        every = (info.name for each in signatures.values() for info in each.outputs.values())
+        effects.refuse_state(meta.graph_def, every)
+
+    signature = signatures[choose_signature(signatures, options.signature)]
+    inputs, outputs = (
+        dict(sorted(signature.inputs.items())),
+        dict(sorted(signature.outputs.items())),
+    )
+    served = [pair for pair in outputs.items() if pair[0] in (options.output or outputs)]
+    for name, info in (*inputs.items(), *served):
+        if not info.name:
+            raise UnsupportedOp(
+                f"{name!r} is a sparse or ragged tensor, which the protocol cannot carry; export a "
+                "signature of dense tensors"
+            )
+    return inputs, outputs

@@ -1,0 +1,34 @@
+"""TensorFlow's arrays and errors, in tensorkiln's terms."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import InferenceFailed
+from tensorkiln.tensors import Array
+
+
+def to_array(name: str, value: Any) -> Array:
+    if isinstance(value, bytes):
+        value = np.array(value, object)
+    array = np.asarray(value)
+    if array.dtype.kind not in "OS":
+        return array
+    try:
+        return np.array([text.decode() for text in array.flat], object).reshape(array.shape)
+    except UnicodeDecodeError:
+        raise InferenceFailed(f"the output {name!r} holds bytes that are not UTF-8 text") from None
+
+
+def explain(error: BaseException) -> str:
+    """The message, without stack traces, markup and the folders of files."""
+    text = str(getattr(error, "message", error))
+    text = re.sub(r"(?s)Detected at node .*?\nNode: |Original stack trace.*|\x1b\[\d+m", "", text)
+    text = re.sub(r"\{\{function_node \S+\}\}|(?<![\w.}/-])/(?:[^\s/'\"]+/)+", "", text)
+    text = re.sub(r"(?:\[\[)?\{\{node (\S+)\}\}(?:\]\])?", r"(node '\1')", text)
+    return " ".join(text.split())[:600] or type(error).__name__
+
+
+def rejection(error: Exception) -> InferenceFailed:
+    return InferenceFailed(f"the model rejected these inputs: {explain(error)}")
