@@ -59,11 +59,20 @@ def _declare(model: onnx.ModelProto, signature: Signature) -> None:
     """Make the model take what the original takes. Exporters declare the sizes that they saw."""
     specs = {spec.name: spec for spec in signature.inputs}
     for value in model.graph.input:
-        if value.name in specs and value.type.HasField("tensor_type"):
+        optional = value.type.HasField("optional_type")
+        declared = value.type.optional_type.elem_type if optional else value.type
+        if value.name in specs and declared.HasField("tensor_type"):
             shape = specs[value.name].shape
             sizes = None if shape is None else [None if size == FREE else size for size in shape]
-            element = value.type.tensor_type.elem_type
-            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, sizes))
+            element = declared.tensor_type.elem_type
+            declared.CopyFrom(onnx.helper.make_tensor_type_proto(element, sizes))
+    for loop in (node for node in walk.all_nodes(model) if node.op_type == "Loop"):
+        for position, value in enumerate(walk.attribute(loop, "body").input):
+            # The runtime insists on a shape for the counter and the condition.
+            if position < 2:
+                value.type.tensor_type.shape.SetInParent()
+            elif value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
     bodies = [body for node in walk.all_nodes(model) for body in walk.subgraphs(node)]
     for graph in (model.graph, *bodies):
         graph.ClearField("value_info")

@@ -7,10 +7,11 @@ from pathlib import Path
 from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.trial import Trials
 from tensorkiln.documents import ORIGINAL_FILE, Device, EngineInfo
-from tensorkiln.errors import DeviceUnavailable, VerificationFailed
+from tensorkiln.errors import DeviceUnavailable, InferenceFailed, VerificationFailed
 from tensorkiln.formats.original import Context, Original
 from tensorkiln.report import Candidate, Report
 from tensorkiln.runtimes.engine import load_on_framework
+from tensorkiln.runtimes.ort import explain
 
 
 def fall_back(
@@ -21,7 +22,14 @@ def fall_back(
     device: Device = "cuda" if context.device == "cuda" and original.has_gpu else "cpu"
     if context.options.device == "cuda" != device:
         raise DeviceUnavailable(f"the model must run on {runtime}, which has no GPU support here")
-    error = None if trials.unverifiable else _error_on(device, original, trials, context)
+    try:
+        error = None if trials.unverifiable else _error_on(device, original, trials, context)
+    except VerificationFailed:
+        if device == "cpu" or context.options.device == "cuda":
+            raise
+        # A script may make tensors on the CPU as it goes, and then runs nowhere else.
+        device = "cpu"
+        error = _error_on(device, original, trials, context)
     shutil.copyfile(original.file, folder / ORIGINAL_FILE)
 
     rejections = (f"{each.name}: {each.rejected}" for each in report.candidates)
@@ -48,10 +56,15 @@ def _error_on(device: Device, original: Original, trials: Trials, context: Conte
     """Load the file afresh, as the server will, and compare it with the recorded answers."""
     assert original.file
     scratch = Path(tempfile.mkdtemp(dir=context.folder))
-    engine = load_on_framework(original.runtime, original.file, device, context.cores, scratch)
     # Backwards, so that an answer which depends on the calls before it shows.
     cases = trials.cases[::-1]
-    results = [engine.run({name: a.copy() for name, a in case.inputs.items()}) for case in cases]
+    try:
+        engine = load_on_framework(original.runtime, original.file, device, context.cores, scratch)
+        results = [engine.run({n: a.copy() for n, a in case.inputs.items()}) for case in cases]
+    except (InferenceFailed, RuntimeError) as error:
+        raise VerificationFailed(
+            f"loaded again on the {device}, it fails: {explain(error)}"
+        ) from None
     difference = worst_difference(results, [case.outputs for case in cases])
     if not difference.acceptable:
         raise VerificationFailed(f"loaded again on the {device}, the model's {difference}")

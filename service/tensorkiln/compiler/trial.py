@@ -105,8 +105,10 @@ class _Runner:
         for example in self._original.hints.examples:
             if self._try("example", example) and example.keys() >= self._required:
                 layout = {name: array.shape for name, array in example.items()}
+                # A lone integer is often a setting, such as a sample rate, that few values suit.
+                settings = {n: a for n, a in example.items() if not a.ndim and a.dtype.kind == "i"}
                 for kind in ("normal", "unit"):
-                    self._try(kind, example | generator.fill(layout, kind))
+                    self._try(kind, example | generator.fill(layout, kind) | settings)
 
     def run_samples(self, samples: list[Tensors]) -> None:
         deadline = time.monotonic() + _SAMPLES_SECONDS

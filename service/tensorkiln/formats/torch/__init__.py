@@ -24,4 +24,6 @@ def recognize(upload: Upload) -> Found | None:
 
 def open_original(found: Found, context: Context) -> Original:
     require("torch", "torch", "onnxscript")
-    raise InvalidModel("PyTorch models can be inspected, but not yet served")
+    from tensorkiln.formats.torch.opening import open_model
+
+    return open_model(found, context)
