@@ -1,2 +1,4 @@
-# First, because it turns ONNX Runtime's telemetry off before any test imports that.
-import tensorkiln  # noqa: F401
+import os
+
+# Both libraries read these as they are imported.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")

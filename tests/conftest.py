@@ -1,4 +1,3 @@
-import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,7 +38,6 @@ def start(tmp_path):
 def minilm():
     from huggingface_hub import hf_hub_download
 
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
         return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     except OSError as error:

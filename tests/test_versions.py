@@ -97,6 +97,20 @@ def test_swaps_under_load_fail_no_request(server):
     assert replies and all(r["outputs"][0]["data"] == [int(r["model_version"])] for r in replies)
 
 
+def test_statistics_count_the_requests_of_loaded_versions(server):
+    def counts():
+        stats = server.http.get("/v2/models/stats").json()["model_stats"]
+        own = [each["inference_stats"] for each in stats if each["name"] == "counted"]
+        return [(each["success"]["count"], each["fail"]["count"]) for each in own]
+
+    served = server.serve(scale(1), "counted")
+    for inputs in (ONE, ONE, {}):
+        served.post(inputs)
+    assert counts() == [(2, 1)]
+    server.http.delete(served.path)
+    wait_for(lambda: counts() == [], seconds=5)
+
+
 def test_concurrent_uploads_get_a_number_each(server):
     with ThreadPoolExecutor(6) as pool:
         versions = list(pool.map(lambda factor: server.serve(scale(factor), "crowd"), range(6)))

@@ -25,6 +25,7 @@ from tensorkiln.serving.registry import Route, route_of
 
 _INFER_PATH = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 _HEADER_LENGTH = HEADER_LENGTH.encode()
+_CONTENT_LENGTH = (b"Content-Length", b"content-length")
 _NOT_PLAIN = {b"expect", b"transfer-encoding", b"content-encoding", b"upgrade"}
 
 _OK = STATUS_LINE[200] + b"content-length: %d\r\ncontent-type: "
@@ -52,6 +53,8 @@ class FastLane(HttpToolsProtocol):
         self._turn = _Turn()
         self._url = b""
         self._fields: list[tuple[bytes, bytes]] = []
+        self._length: bytes | None = None
+        self._most_bytes = int(self._services.settings.max_request)
         self._chunks: list[bytes] = []
         # Set while the body of a request that this lane took is arriving.
         self._endpoint: Endpoint | None = None
@@ -65,12 +68,17 @@ class FastLane(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._url = b""
         self._fields = []
+        self._length = None
 
     def on_url(self, url: bytes) -> None:
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value))
+        # Kept apart, because it is what differs between one request's head and the next.
+        if name in _CONTENT_LENGTH:
+            self._length = value
+        else:
+            self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
         head = (self._url, self._fields)
@@ -80,6 +88,8 @@ class FastLane(HttpToolsProtocol):
         parser = self.parser
         if (
             self._route is not None
+            and self._length is not None
+            and int(self._length) <= self._most_bytes
             and (self.cycle is None or self.cycle.response_complete)
             and not self.flow.write_paused
             and parser.get_method() == b"POST"
@@ -94,6 +104,8 @@ class FastLane(HttpToolsProtocol):
         super().on_url(self._url)
         for field in self._fields:
             super().on_header(*field)
+        if self._length is not None:
+            super().on_header(b"content-length", self._length)
         # Trailers may yet be added to the list, and must not join the remembered head.
         self._fields = []
         super().on_headers_complete()
@@ -129,9 +141,7 @@ class FastLane(HttpToolsProtocol):
         headers = {name.lower(): value.rstrip(b" \t") for name, value in self._fields}
         if len(headers) != len(self._fields) or not _NOT_PLAIN.isdisjoint(headers):
             return None
-        length, json_length = headers.get(b"content-length", b"0"), headers.get(_HEADER_LENGTH)
-        if int(length) > self._services.settings.max_request:
-            return None
+        json_length = headers.get(_HEADER_LENGTH)
         if json_length is not None and not (json_length.isdigit() and len(json_length) < 19):
             return None
         self._json_length = None if json_length is None else int(json_length)

@@ -37,7 +37,7 @@ async def server_metadata() -> dict[str, object]:
 
 @router.get("/v2/models/stats", dependencies=needs("api"))
 async def statistics(services: Shared) -> dict[str, object]:
-    """Requests and their total time since this API process started, for each version."""
+    """Requests and their total time, for each version that this API process has loaded."""
     tallies = sorted(services.registry.tallies.items())
     return {
         "process": os.getpid(),

@@ -10,7 +10,7 @@ from tensorkiln.serving.scheduler import Scheduler
 from tensorkiln.store.catalog import Version
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Tally:
     successes: int = 0
     success_ns: int = 0
@@ -33,7 +33,7 @@ class Endpoint:
         self.name, self.number = version.name, version.number
         self.platform = f"{batcher.info.runtime}_{version.format}"
         self.signature = batcher.signature
-        self._batcher = batcher
+        self.batcher = batcher
         self._submit = scheduler.submit
         self._tally = tally
         self._codec = OipCodec(version.name, str(version.number), self.signature)
@@ -63,4 +63,4 @@ class Endpoint:
         except Exception as error:
             finish(error)
         else:
-            self._submit(self._batcher, inputs, finish)
+            self._submit(self.batcher, inputs, finish)

@@ -1,10 +1,11 @@
 """Maps model names to warm endpoints, and keeps that map in step with the catalog."""
 
 import asyncio
+import gc
 import logging
 from contextlib import suppress
 from typing import TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady
@@ -28,7 +29,7 @@ class Registry:
         self.target = target
         self.endpoints: dict[Route, Endpoint] = {}
         """The routes that are warm. An entry is replaced only by one that is warm too."""
-        self.tallies: dict[tuple[str, int], Tally] = {}
+        self.tallies: WeakValueDictionary[tuple[str, int], Tally] = WeakValueDictionary()
         self._store = store
         self._loader = loader
         self._scheduler = Scheduler(target.cores)
@@ -52,7 +53,8 @@ class Registry:
     async def refresh(self, name: str) -> None:
         """When this returns, the name's routes reflect all that was committed before the call."""
         async with self._lock(name):
-            for route in [route for route in self.endpoints if route[0] == name]:
+            before = {route: ref(end) for route, end in self.endpoints.items() if route[0] == name}
+            for route in before:
                 try:
                     await self._open(route)
                 except KilnError:
@@ -60,6 +62,9 @@ class Registry:
                     ready = await asyncio.to_thread(self._store.catalog.ready_numbers, name)
                     if self.endpoints[route].number not in ready:
                         del self.endpoints[route]
+            # The traceback of a failed request can hold a retired engine in a cycle.
+            if any(old() not in (None, self.endpoints.get(route)) for route, old in before.items()):
+                gc.collect()
 
     async def settled(self, name: str, number: int) -> Version:
         """Wait until a version has failed, or is ready and warm."""
@@ -134,6 +139,9 @@ class Registry:
             cause = f": {version.error.error}" if version.error else ""
             raise NotReady(f"version {version.number} of {name!r} is {version.state}{cause}")
         batcher = await asyncio.to_thread(self._loader.load, version)
+        current = self.endpoints.get(route)
+        if current and (current.number, current.batcher) == (version.number, batcher):
+            return current
         tally = self.tallies.setdefault((name, version.number), Tally())
         endpoint = Endpoint(version, batcher, self._scheduler, tally)
         self.endpoints[route] = endpoint
