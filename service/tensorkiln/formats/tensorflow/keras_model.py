@@ -4,6 +4,8 @@ import importlib
 import json
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -24,25 +26,30 @@ _UNKNOWN = (
 )
 
 
-def open_keras(found: Found, context: Context) -> Original:
-    require("tensorflow", "h5py", "keras", "tf_keras")
-    keras_checks.check_config(read.keras_config(found))
-    file, version = _restore_file(found, context.folder)
-    # Keras 3 misreads many of the files of Keras 2.
-    keras = importlib.import_module("tf_keras" if version.startswith(("1.", "2.")) else "keras")
-    # With a GPU in sight, Keras would trace recurrent layers to ops that only cuDNN has.
-    tf.config.set_visible_devices([], "GPU")
-    folder = context.folder / "traced"
-    try:
-        model = keras.models.load_model(str(file), compile=False)
-        inputs, outputs = _ends(keras, model, context.options)
-        _trace(keras, model, inputs, outputs, folder)
-    except (CompileError, MemoryError):
-        raise
-    # Keras reports a bad file with whatever exception its code runs into.
-    except Exception as error:
-        raise _refusal(error) from None
+_loaded: dict[Path, tuple[Any, Any]] = {}
 
+
+def load(found: Found, scratch: Path) -> tuple[Any, Any]:
+    """The Keras that saved the model, and the model. Callers share it."""
+    if found.path not in _loaded:
+        require("tensorflow", "h5py", "keras", "tf_keras")
+        keras_checks.check_config(read.keras_config(found))
+        file, version = _restore_file(found, scratch)
+        # Keras 3 misreads many of the files of Keras 2.
+        keras = importlib.import_module("tf_keras" if version.startswith(("1.", "2.")) else "keras")
+        # With a GPU in sight, Keras would trace recurrent layers to ops that only cuDNN has.
+        tf.config.set_visible_devices([], "GPU")
+        with _refusing():
+            _loaded[found.path] = keras, keras.models.load_model(str(file), compile=False)
+    return _loaded[found.path]
+
+
+def open_keras(found: Found, context: Context) -> Original:
+    keras, model = load(found, context.folder)
+    folder = context.folder / "traced"
+    with _refusing():
+        inputs, outputs = _ends(model, context.options)
+        _trace(keras, model, inputs, outputs, folder)
     meta = read.meta_graph(Found("savedmodel", {"": folder / "saved_model.pb"}, ""))
     ends = meta.signature_def[interface.DEFAULT_SIGNATURE]
     feeds = {name: ends.inputs[f"input_{index}"] for index, name in enumerate(inputs)}
@@ -66,7 +73,7 @@ def _restore_file(found: Found, scratch: Path) -> tuple[Path, str]:
     return pack(members, scratch / "model.keras"), str(version)
 
 
-def _ends(keras: Any, model: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+def _ends(model: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     """The symbolic tensors to serve, by name."""
     if not getattr(model, "inputs", None):
         raise InvalidModel(
@@ -137,10 +144,18 @@ def _trace(
     tf.saved_model.save(root, str(folder), function)
 
 
-def _refusal(error: BaseException) -> CompileError:
-    # The outer errors quote the whole config.
-    while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
-        error = cause
-    if unknown := re.search(_UNKNOWN, str(error)):
-        return keras_checks.foreign(unknown[1].rstrip("."))
-    return InvalidModel(f"Keras cannot load the model: {explain(error)}")
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (CompileError, MemoryError):
+        raise
+    # Keras reports a bad file with whatever exception its code runs into.
+    except Exception as error:
+        # The outer errors quote the whole config.
+        root: BaseException = error
+        while cause := root.__cause__ or (None if root.__suppress_context__ else root.__context__):
+            root = cause
+        if unknown := re.search(_UNKNOWN, str(root)):
+            raise keras_checks.foreign(unknown[1].rstrip(".")) from None
+        raise InvalidModel(f"Keras cannot load the model: {explain(root)}") from None

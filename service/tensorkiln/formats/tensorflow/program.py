@@ -55,10 +55,9 @@ def open_program(program: Program, context: Context) -> Original:
     declared = [_input_spec(name, node, graph) for name, node in placeholders.items()]
     inputs = interface.narrow(declared, context.options.stated_inputs())
     for spec in inputs:
-        if spec.shape is not None:
-            shape = tf.TensorShape([None if size == FREE else size for size in spec.shape])
-            placeholders[spec.name].attr["shape"].shape.CopyFrom(shape.as_proto())
-            placeholders[spec.name].attr.pop("_output_shapes", None)
+        shape = tf.TensorShape(spec.shape and [None if n == FREE else n for n in spec.shape])
+        placeholders[spec.name].attr["shape"].shape.CopyFrom(shape.as_proto())
+        placeholders[spec.name].attr.pop("_output_shapes", None)
 
     dropout.turn_off(graph)
     used = nodes.by_name(nodes.needed_by(results, graph.node))

@@ -8,16 +8,17 @@ from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.formats.tensorflow import effects, read, validate
 from tensorkiln.formats.tensorflow.frozen import infer_ends
 from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE, choose_signature
+from tensorkiln.formats.tensorflow.nodes import producer
 from tensorkiln.formats.tensorflow.program import Program, open_program
+from tensorkiln.formats.tensorflow.restore import with_full_restore
 
 
 def open_saved_model(found: Found, context: Context) -> Original:
     meta = read.meta_graph(found)
     validate.check_structure(meta.graph_def)
     inputs, outputs = _ends(meta, context.options)
-    return open_program(
-        Program(meta, read.lay_out(found, context.folder), inputs, outputs), context
-    )
+    folder = read.lay_out(found, context.folder)
+    return open_program(Program(with_full_restore(meta, folder), folder, inputs, outputs), context)
 
 
 def _ends(meta: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -46,4 +47,7 @@ def _ends(meta: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
                 f"{name!r} is a sparse or ragged tensor, which the protocol cannot carry; export a "
                 "signature of dense tensors"
             )
-    return inputs, outputs
+    # A tensor is fed once. Where it has several keys, its own name goes first.
+    keys = sorted(inputs, key=lambda key: key == producer(inputs[key].name))
+    chosen = {inputs[key].name: key for key in keys}.values()
+    return {key: info for key, info in inputs.items() if key in chosen}, outputs

@@ -11,6 +11,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from tensorkiln.errors import InvalidModel, listing
 from tensorkiln.formats.tensorflow import effects, nodes
 
+CHECKPOINT = "variables/variables"
+
 _MAIN_OP = "saved_model_main_op"
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
@@ -31,11 +33,15 @@ def startup_of(meta: Any, folder: Path) -> Startup:
     roots = _main_op(meta)
     if roots:
         kept.collection_def[_MAIN_OP].node_list.value[:] = roots
-    if meta.HasField("saver_def") and (folder / "variables/variables.index").exists():
+    if has_checkpoint(meta, folder):
         kept.saver_def.CopyFrom(meta.saver_def)
         roots.append(meta.saver_def.restore_op_name)
         fed.append(meta.saver_def.filename_tensor_name)
     return Startup(kept, roots + fed, [nodes.producer(name) for name in fed])
+
+
+def has_checkpoint(meta: Any, folder: Path) -> bool:
+    return meta.HasField("saver_def") and (folder / f"{CHECKPOINT}.index").exists()
 
 
 def require_values(graph: Any, outputs: list[str], startup: Startup) -> None:
