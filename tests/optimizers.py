@@ -11,10 +11,10 @@ from tensorkiln.tensors import DATATYPES
 
 
 def inspect(server, model=None, ends="ready", **options):
-    """Upload a model; return its path and its optimizer document. `ends=None` takes any end."""
+    """Upload a model; return its path and its optimizer document."""
     name = uuid4().hex
     reply = server.upload(model, name, **options)
-    assert ends in (None, {201: "ready", 422: "failed"}[reply.status_code]), reply.text
+    assert reply.status_code == {"ready": 201, "failed": 422}[ends], reply.text
     path = f"/v2/models/{name}"
     return path, server.http.get(f"{path}/optimizer").raise_for_status().json()
 

@@ -81,6 +81,7 @@ def test_popart_checkpoint(server):
 
     assert served.report["training_bytes_dropped"] == 56 + 8
     assert b"Accl" not in served.http.get(f"{served.path}/file?stage=imported").content
+    assert [each["name"] for each in served.metadata()["inputs"]] == ["x"]
     x = {"x": floats(3, 2)}
     assert_close(served.infer(x), reference(linear(), x))
 

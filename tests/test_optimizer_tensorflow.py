@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from tests.data import CORPUS, DATA, needs_data
 from tests.networks import floats, zipped
@@ -28,7 +29,7 @@ def unpacked(case, folder):
 
 def look(server, content):
     """Whether the model is then served is for other tests, and converting it takes long."""
-    return inspect(server, content, ends="failed", output="nothing")
+    return inspect(server, content, ends="failed", signature="nothing")
 
 
 def checkpoint(folder):
@@ -202,3 +203,37 @@ def test_h5(server, file, spelling):
 def test_an_export_holds_none(server):
     _, document = look(server, (CASES / "kexport_mlp/model.zip").read_bytes())
     assert (document["optimizer"], document["state"], document["notes"]) == (None, [], [])
+
+
+@needs_data
+def test_keras_archive(server):
+    file = CASES / "keras_attention/model.keras"
+    model = keras.models.load_model(file)
+    path, document = inspect(server, file.read_bytes())
+    assert (document["optimizer"], document["step"], document["notes"]) == ("adam", 4, [])
+    weights = [weight.path for weight in model.trainable_variables]
+    assert slots(server, path, document) == moments(model.optimizer, weights)
+    report = server.http.get(f"{path}/status").json()["report"]
+    assert report["training_bytes_dropped"] == document["state_bytes"] > 0
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "keras2"])
+def test_keras_archive_with_a_frozen_layer_and_a_schedule(server, tmp_path, library):
+    schedule = library.optimizers.schedules.ExponentialDecay(0.1, 5, 0.5)
+    model = trained(library.optimizers.Adam(schedule, amsgrad=True, use_ema=True), library)
+    model.save(tmp_path / "m.keras")
+    path, document = look(server, (tmp_path / "m.keras").read_bytes())
+    assert (document["step"], values(document)["learning_rate"]) == (2, "ExponentialDecay")
+    found = slots(server, path, document)
+    expected = moments(model.optimizer, ["z/kernel", "z/bias", "b/kernel", "b/bias"])
+    assert found.items() >= expected.items()
+    assert {kind for kind, _ in found} == {*MOMENTS, "max_second_moment", "weight_average"}
+
+
+def test_keras_slots_that_no_longer_fit_are_tied_to_nothing(server, tmp_path):
+    model = trained(keras.optimizers.Adam())
+    model.get_layer("z").trainable = False
+    model.save(tmp_path / "m.keras")
+    _, document = look(server, (tmp_path / "m.keras").read_bytes())
+    assert [*roles(document["state"]).values()] == [(kind, None) for kind in ("step", *MOMENTS * 4)]
+    assert "trainable now" in document["notes"][0]

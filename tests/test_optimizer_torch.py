@@ -44,7 +44,7 @@ def test_adamw_beside_its_model(server):
     extras = {"args": argparse.Namespace(seed=1), "best": np.float64(0.5), "losses": np.ones(2)}
     checkpoint = {"optimizer": train(net, optimizer)} | extras
     script = saved(torch.jit.trace(net.eval(), torch.ones(2, 3)), torch.jit.save)
-    path, document = inspect(server, files=parts(checkpoint, script), ends=None)
+    path, document = inspect(server, files=parts(checkpoint, script))
 
     assert (document["optimizer"], document["step"], document["notes"]) == ("adamw", 3, [])
     expected = {"learning_rate": 0.02, "beta1": 0.8, "beta2": 0.95, "weight_decay": 0.1}

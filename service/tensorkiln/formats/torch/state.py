@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensorkiln.errors import CompileError, InvalidModel
+from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.torch import checkpoint, kinds
 from tensorkiln.formats.torch.read import read as read_model
@@ -64,7 +64,7 @@ def read(path: Path, model: Found) -> list[Findings]:
         return [
             _findings(at, each["state"], each["param_groups"], weights) for at, each in optimizers
         ]
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         raise InvalidModel(
             "in the 'checkpoint' part, 'state' and 'param_groups' are not those of an optimizer; "
             + checkpoint.REMEDY
@@ -149,7 +149,7 @@ def _matched_names(state: Any, groups: Any, weights: Weights) -> dict[Any, str]:
 
 def _model_weights(model: Found) -> Weights:
     # A model that does not load gets its own error from the stage after this one.
-    with suppress(CompileError):
+    with suppress(Exception):
         if model.format in kinds.FORMATS.values() and model.parsed != "ir":
             return {name: tuple(each.shape) for name, each in read_model(model).named_parameters()}
     return {}

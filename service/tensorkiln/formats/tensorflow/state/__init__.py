@@ -9,7 +9,9 @@ from tensorkiln.training.findings import Findings
 
 def read(found: Found, context: Context) -> list[Findings]:
     if found.format == "keras":
-        return keras_files.read_h5(found) if is_hdf5(found) else keras_files.read_archive(found)
+        if is_hdf5(found):
+            return keras_files.read_h5(found)
+        return keras_files.read_archive(found, context)
     if found.format == "graphdef":
         return graphs.read(graph_def(found), {})
     if found.format == "savedmodel":

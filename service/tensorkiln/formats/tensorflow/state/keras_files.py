@@ -3,22 +3,19 @@
 import json
 import re
 from functools import partial
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.original import Found, require
+from tensorkiln.formats.original import Context, Found, require
 from tensorkiln.formats.tensorflow.read import hdf5_attribute, keras_config, siblings
+from tensorkiln.formats.tensorflow.state import numbered
 from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
 from tensorkiln.formats.tensorflow.state.variables import Variable
 from tensorkiln.tensors import DTYPES, Array
 from tensorkiln.training.findings import Findings
-
-_PLAIN_SLOTS = {"Adam": ("m", "v"), "AdamW": ("m", "v"), "SGD": ("momentum",)}
-_MORE_SLOTS = ("amsgrad", "use_ema", "gradient_accumulation_steps")
 
 
 def read_h5(found: Found) -> list[Findings]:
@@ -39,7 +36,7 @@ def read_h5(found: Found) -> list[Findings]:
     return [describe(variables, weights, config)] if variables or config else []
 
 
-def read_archive(found: Found) -> list[Findings]:
+def read_archive(found: Found, context: Context) -> list[Findings]:
     config = (keras_config(found).get("compile_config") or {}).get("optimizer")
     if not config:
         return []
@@ -48,34 +45,13 @@ def read_archive(found: Found) -> list[Findings]:
     files = siblings(found)
     if "model.weights.h5" not in files:
         raise InvalidModel("the weights are not in HDF5; save the model with the default format")
-    numbered = {
+    by_number = {
         int(match[1]): variable
         for name, variable in _datasets(files["model.weights.h5"]).items()
         if (match := re.fullmatch(r"optimizer/vars/(\d+)", name))
     }
-    variables = [numbered[number] for number in sorted(numbered)]
-    return [describe(_by_position(variables, config), [], config)]
-
-
-def _by_position(variables: list[Variable], config: Any) -> list[Labelled]:
-    """The step, the rate unless it is a schedule, and then the slots of each weight in turn."""
-    options = config["config"]
-    labels: list[str] = []
-    if "inner_optimizer" not in options:
-        labels = ["iteration"]
-        if [each.shape for each in variables[1:2]] == [()] and _is_rate(variables[1], options):
-            labels.append("learning_rate")
-        words = _PLAIN_SLOTS.get(config["class_name"], ())
-        shapes = [each.shape for each in variables[len(labels) :]]
-        if words and not any(map(options.get, _MORE_SLOTS)):
-            firsts = shapes[:: len(words)]
-            if shapes == [shape for shape in firsts for _ in words]:
-                labels += words * len(firsts)
-    return [*map(Labelled, variables, chain(labels, repeat("")))]
-
-
-def _is_rate(variable: Variable, options: Any) -> bool:
-    return variable.read is not None and variable.read().item() == options.get("learning_rate")
+    variables = [by_number[number] for number in sorted(by_number)]
+    return [numbered.name(variables, config, found, context)]
 
 
 def _datasets(path: Path) -> dict[str, Variable]:

@@ -113,13 +113,13 @@ class _Names:
     def split(self, label: str) -> tuple[str, str | None]:
         """The slot's word and its weight. Any scopes may come before these."""
         *scopes, last = parts = label.split("/")
-        for start in range(1, len(parts)):
+        for start in range(len(parts)):
             # Adam/dense/kernel/m
             if (weight := "/".join(scopes[start:])) in self._weights:
                 return last, weight
             # Adam/m/dense/kernel
-            if start > 1 and (weight := "/".join(parts[start:])) in self._weights:
-                return parts[start - 1], weight
+            if (weight := "/".join(parts[start + 1 :])) in self._weights:
+                return parts[start], weight
         # adam/dense_kernel_momentum
         splits = [(w, last.removesuffix(f"_{w}")) for w in _WORDS if last.endswith(f"_{w}")]
         splits += [(last[at.end() :], last[: at.start()]) for at in re.finditer("_", last)][::-1]
