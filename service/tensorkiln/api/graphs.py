@@ -13,7 +13,7 @@ from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
 from tensorkiln.errors import InvalidRequest, NotFound, NotReady
 from tensorkiln.graph.document import Graph, Stage, file_of
 from tensorkiln.graph.painter import GRAPH_FILE, paint
-from tensorkiln.graph.view import BOXES, Format, View
+from tensorkiln.graph.view import Format, View
 from tensorkiln.store.blobs import Blobs, Damaged
 from tensorkiln.store.catalog import Version
 
@@ -42,7 +42,7 @@ class GraphQuery(BaseModel, extra="forbid"):
     scope: int = Field(0, ge=0, lt=2**31, description="Show the inside of this folded scope")
     reveal: int | None = Field(None, ge=0, lt=2**31, description="Unfold the way to this node")
     boxes: int | None = Field(
-        None, ge=1, le=5000, description=f"Fold to about this many; a picture's default is {BOXES}"
+        None, ge=1, le=5000, description="Fold a drawing to about this many boxes"
     )
 
 

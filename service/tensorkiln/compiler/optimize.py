@@ -4,7 +4,7 @@ import itertools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,6 +59,8 @@ class Optimizer:
     artefacts: Path
     """For files about the chosen engine that people will look at."""
     stage: Callable[[str], AbstractContextManager[None]]
+    crashed: Collection[str] = ()
+    """The stages at which earlier attempts at this compile died."""
 
     def choose(self, boldest: str, folder: Path) -> tuple[str, Engine]:
         """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
@@ -132,6 +134,8 @@ class Optimizer:
 
     def _describe(self, optimization: Optimization, engine: ort.OrtEngine, folder: Path) -> None:
         """Say what the optimizer did, where the time goes, and what the engine's graph is."""
+        if "inspect" in self.crashed or "profile" in self.crashed:
+            return
         model, seen = onnx.load(folder / MODEL_FILE, load_external_data=False), profiling.Seen()
         with self.stage("profile"), pictures.dispensable():
             steady = is_steady(self.imported.model, self.imported.signature)

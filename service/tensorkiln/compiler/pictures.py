@@ -6,11 +6,13 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import onnx
 
-from tensorkiln.compiler import job
+from tensorkiln.compiler import job, sightings
 from tensorkiln.compiler.profiling import Seen
+from tensorkiln.compiler.trial import Trials
 from tensorkiln.errors import CompileError
 from tensorkiln.formats.onnx.graph import sketch_model
 from tensorkiln.formats.onnx.imported import Imported
@@ -18,7 +20,6 @@ from tensorkiln.formats.original import Context, Found
 from tensorkiln.graph.document import Graph, file_of
 from tensorkiln.graph.sketch import Type, assemble
 
-# By name, because a framework may be imported only in a confined child.
 _SKETCHERS = {
     "onnx": "onnx.graph:sketch_source",
     "torchscript": "torch.graph:sketch_script",
@@ -49,8 +50,30 @@ def dispensable() -> Iterator[None]:
 @dispensable()
 def record_source(found: Found, context: Context, folder: Path) -> None:
     """Called before validation, so the graph may be broken in any way."""
-    sketch = pkgutil.resolve_name(f"tensorkiln.formats.{_SKETCHERS[found.format]}")(found, context)
+    sketch = _in_formats(_SKETCHERS[found.format])(found, context)
     assemble(sketch).write(folder / file_of("source"))
+
+
+@dispensable()
+def record_source_types(
+    found: Found, context: Context, loaded: Any, trials: Trials, folder: Path
+) -> None:
+    """Add what a framework's file does not state, now that the model is open and has run."""
+    if found.format == "keras":
+        graph = assemble(_in_formats("tensorflow.graph_keras:sketch_built")(found, loaded))
+    else:
+        graph = Graph.read(folder / file_of("source"))
+    ends = {spec.name: spec for spec in (*trials.signature.outputs, *trials.signature.inputs)}
+    for edge in graph.edges:
+        for node in (graph.nodes[edge.source], graph.nodes[edge.target]):
+            if node.step is None and (spec := ends.get(node.name)) and edge.shape is None:
+                edge.datatype, edge.shape = edge.datatype or spec.datatype, spec.shape
+    if found.format == "torchscript" and trials.cases:
+        with dispensable():
+            runs = [case.inputs for case in sightings.cases_to_watch(trials)]
+            seen = _in_formats("torch.graph_probe:watch")(found, context, loaded, runs)
+            _fill(graph, sightings.agree(seen, trust_sizes=sightings.vary_every_free_size(trials)))
+    graph.write(folder / file_of("source"))
 
 
 @dispensable()
@@ -104,6 +127,11 @@ def mark_culprits(error: CompileError, folder: Path) -> None:
         for node in graph.nodes:
             node.culprit = node.kind == "op" and node.name in names
         graph.write(path)
+
+
+def _in_formats(name: str) -> Any:
+    """By name, because a framework is imported only for an upload that needs it."""
+    return pkgutil.resolve_name(f"tensorkiln.formats.{name}")
 
 
 def _write_optimized(

@@ -4,6 +4,7 @@ import copy
 import tempfile
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ import msgspec
 import onnx
 import onnxruntime
 
+from tensorkiln.compiler import sightings
 from tensorkiln.compiler.trial import Case, Trials
 from tensorkiln.documents import MODEL_FILE, Device
 from tensorkiln.errors import InferenceFailed
@@ -20,7 +22,6 @@ from tensorkiln.formats.onnx.graph import datatype_of
 from tensorkiln.graph.sketch import Type
 from tensorkiln.report import OpTime, Profile
 from tensorkiln.runtimes import ort
-from tensorkiln.tensors import FREE, Signature
 
 # The profiler keeps a record of each turn of each node, so a long loop would fill the memory.
 _LOOP_SECONDS = 0.3
@@ -61,7 +62,7 @@ def observe(
 ) -> Seen:
     """`engine` runs `model`, which is saved in `folder`. `steady`: no size depends on values."""
     # The first two runs show which sizes are free, and page the weights in. The last is timed.
-    cases = [] if trials.unverifiable else [_most_unlike_first(trials.cases), *trials.cases[:1] * 2]
+    cases = [] if trials.unverifiable else [*sightings.cases_to_watch(trials), trials.cases[0]]
     if not cases and device == "cpu":
         return Seen()
     options = ort.session_options(engine.threads)
@@ -79,31 +80,10 @@ def observe(
     events = msgspec.json.decode(Path(session.end_profiling()).read_bytes(), type=list[_Event])
     start = max(event.ts for event in events if event.name == "model_run")
     kernels = [event for event in events if event.name.endswith(_KERNEL)]
-    types = _types(model, kernels, steady and _covers_free_sizes(trials.signature, *cases[:2]))
+    trust_sizes = steady and sightings.vary_every_free_size(trials)
+    types = sightings.agree(_results(model, kernels), trust_sizes=trust_sizes)
     timed = [event for event in kernels if event.ts >= start]
     return Seen(providers, types, _profile(cases[-1].label, timed))
-
-
-def _most_unlike_first(cases: list[Case]) -> Case:
-    def differences(case: Case) -> tuple[int, int]:
-        pairs = [(case.inputs.get(name, own), own) for name, own in cases[0].inputs.items()]
-        sizes = (a != b for one, own in pairs for a, b in zip(one.shape, own.shape, strict=False))
-        return sum(sizes), -sum(one.size for one, _ in pairs)
-
-    return max(cases, key=differences)
-
-
-def _covers_free_sizes(signature: Signature, one: Case, other: Case) -> bool:
-    """Whether a size that is the same in both runs can be taken to be fixed."""
-    return all(
-        spec.shape is not None
-        and all(
-            size != FREE or one.inputs[spec.name].shape[axis] != other.inputs[spec.name].shape[axis]
-            for axis, size in enumerate(spec.shape)
-        )
-        for spec in signature.required
-        if spec.name in one.inputs
-    )
 
 
 def _run(engine: ort.OrtEngine, cases: list[Case], seconds: float | None) -> bool:
@@ -120,24 +100,15 @@ def _run(engine: ort.OrtEngine, cases: list[Case], seconds: float | None) -> boo
         stop.cancel()
 
 
-def _types(model: onnx.ModelProto, kernels: list[_Event], trust_sizes: bool) -> dict[str, Type]:
+def _results(model: onnx.ModelProto, kernels: list[_Event]) -> Iterator[tuple[str, Type]]:
     outputs = {node.name: [name for name in node.output if name] for node in walk.all_nodes(model)}
-    types: dict[str, Type] = {}
     for event in kernels:
-        names, results = (
-            outputs.get(event.name.removesuffix(_KERNEL), []),
-            event.args.output_type_shape,
-        )
+        names = outputs.get(event.name.removesuffix(_KERNEL), [])
         # The profiler leaves out results that are not tensors.
-        for name, result in zip(names, results, strict=True) if len(names) == len(results) else ():
-            ((element, shape),) = result.items()
-            known = types.get(name, Type(None, shape)).shape
-            sizes = None
-            if known is not None and len(known) == len(shape):
-                pairs = zip(known, shape, strict=True)
-                sizes = tuple(a if a == b and trust_sizes else FREE for a, b in pairs)
-            types[name] = Type(datatype_of(getattr(onnx.TensorProto, element.upper(), 0)), sizes)
-    return types
+        if len(names) == len(event.args.output_type_shape):
+            for name, result in zip(names, event.args.output_type_shape, strict=True):
+                ((element, shape),) = result.items()
+                yield name, Type(datatype_of(getattr(onnx.TensorProto, element.upper(), 0)), shape)
 
 
 def _profile(label: str, kernels: list[_Event]) -> Profile:

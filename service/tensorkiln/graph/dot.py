@@ -104,7 +104,11 @@ def _is_dull(value: Any) -> bool:
 def _weight(name: str, value: dict[str, Any], names: bool) -> str:
     shape = "\N{MULTIPLICATION SIGN}".join(map(str, value["shape"] or ()))
     what = value.get("value", f"{value['datatype'] or ''} {shape}")
-    return f"{shorten(name, 28)}: {what}" if names else f"weight {what}"
+    return (
+        f"{shorten(name, 28)}: {what}"
+        if names
+        else f"{'constant' if 'value' in value else 'weight'} {what}"
+    )
 
 
 def _scope(scope: Scope) -> str:

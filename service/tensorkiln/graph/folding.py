@@ -10,9 +10,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorkiln.graph.document import Graph, Node
+from tensorkiln.graph.document import Edge, Graph, Node
 
-_MOST_MEMBERS = 100
+# Scopes stand for many edges each, so fewer of them than of nodes may lie side by side.
+_MOST_MEMBERS, _MOST_SCOPES = 100, 30
+_RUN = 10
+_EDGES_PER_BOX = 4
 _DEEPEST = 32
 
 
@@ -44,10 +47,13 @@ def scopes_of(graph: Graph) -> list[Scope]:
         if node.parent is not None:
             owner = names[node.parent].rpartition("/")[2]
             own = (*paths[node.parent], f"{owner}: {node.body}", *own)
-        elif node.kind != "op":
-            own = (f"({node.kind}s)",)
         paths[node.id] = own[:_DEEPEST]
-    scopes = [Scope("", _group(graph.nodes, paths, 0))]
+    inputs, outputs = (
+        [node for node in graph.nodes if node.step is None and (node.kind == "output") is last]
+        for last in (False, True)
+    )
+    ops = _group([node for node in graph.nodes if node.step is not None], paths, 0)
+    scopes = [Scope("", [*_runs([*inputs]), *ops, *_runs([*outputs])])]
     for scope in scopes:
         for member in scope.members:
             if isinstance(member, Scope):
@@ -70,10 +76,10 @@ def _group(nodes: list[Node], paths: dict[int, _Path], depth: int) -> list[Box]:
 
 
 def _runs(members: list[Box]) -> list[Box]:
-    if len(members) <= _MOST_MEMBERS:
+    scopes = sum(isinstance(member, Scope) for member in members)
+    if len(members) <= _MOST_MEMBERS and scopes <= _MOST_SCOPES:
         return members
-    size = 10 if len(members) <= 5 * _MOST_MEMBERS else _MOST_MEMBERS
-    runs = (members[start : start + size] for start in range(0, len(members), size))
+    runs = (members[start : start + _RUN] for start in range(0, len(members), _RUN))
     return _runs([Scope(_span(run), run) if len(run) > 1 else run[0] for run in runs])
 
 
@@ -82,8 +88,11 @@ def _span(run: list[Box]) -> str:
     return f"{first.split(' … ')[0]} … {last.split(' … ')[-1]}"
 
 
-def fold(top: Scope, most: int, reveal: Collection[int]) -> list[Box]:
+def fold(top: Scope, edges: list[Edge], most: int, reveal: Collection[int]) -> list[Box]:
     """What to draw of `top`: at most about `most` boxes, with the nodes `reveal` among them."""
+    nodes: list[Box] = [*nodes_in(top)]
+    if len(nodes) <= most:
+        return nodes
     boxes = top.members
     # The way to what must be seen comes first, and may take as much room again.
     while wanted := [
@@ -101,9 +110,17 @@ def fold(top: Scope, most: int, reveal: Collection[int]) -> list[Box]:
         for breadth, group in itertools.groupby(folded, _breadth):
             alike = list(group)
             if len(boxes) + len(alike) * (breadth - 1) <= most:
-                boxes = _opened(boxes, alike)
+                opened = _opened(boxes, alike)
+                if _links(opened, edges) <= _EDGES_PER_BOX * most:
+                    boxes = opened
         if boxes is before:
             return boxes
+
+
+def _links(boxes: list[Box], edges: list[Edge]) -> int:
+    holders = {node.id: index for index, box in enumerate(boxes) for node in nodes_in(box)}
+    pairs = {(holders.get(edge.source), holders.get(edge.target)) for edge in edges}
+    return sum(source != target for source, target in pairs)
 
 
 def _breadth(scope: Scope) -> int:

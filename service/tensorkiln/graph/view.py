@@ -11,8 +11,8 @@ from tensorkiln.graph.folding import Scope, fold, nodes_in, scopes_of
 
 Format: TypeAlias = Literal["json", "dot", "svg", "png", "pdf"]
 
-BOXES = 250
-"""How many a picture has at most, unless the client says otherwise."""
+# Unless the client says otherwise, a picture of more nodes than the first is folded to the second.
+_WHOLE, _OVERVIEW = 250, 120
 
 
 class View(msgspec.Struct, frozen=True):
@@ -33,9 +33,11 @@ class View(msgspec.Struct, frozen=True):
 
     def dot(self, graph: Graph) -> str:
         graph = graph.window(self.first, self.last)
-        most = self.boxes or (len(graph.nodes) if self.format == "dot" else BOXES)
+        top = self._top(graph)
+        count = len(list(nodes_in(top)))
+        most = self.boxes or (count if self.format == "dot" or count <= _WHOLE else _OVERVIEW)
         culprits = {node.id for node in graph.nodes if node.culprit}
-        boxes = fold(self._top(graph), most, culprits if self.reveal is None else {self.reveal})
+        boxes = fold(top, graph.edges, most, culprits if self.reveal is None else {self.reveal})
         return to_dot(self.stage.title(), graph, boxes, names=self.names)
 
     def _top(self, graph: Graph) -> Scope:

@@ -9,8 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensorkiln.errors import CompileError
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.formats.tensorflow import graph_nodes, read
+from tensorkiln.formats.tensorflow.frozen import infer_ends
+from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE
+from tensorkiln.formats.tensorflow.nodes import functions_of, needed_by
 from tensorkiln.graph.sketch import Op, Sketch, Type
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -22,22 +26,18 @@ _DEEPEST = 32
 
 def sketch_graph_def(found: Found, context: Context) -> Sketch:
     graph = read.graph_def(found)
-    used = {_node_of(name) for node in graph.node for name in node.input}
-    ends = [
-        node.name
-        for node in graph.node
-        if node.name not in used
-        and node.op not in (*_WEIGHTS, *_PLACEHOLDERS, "NoOp")
-        and not node.op.startswith(("Assign", "Save"))
-    ]
+    outputs = list(context.options.output)
+    # A graph that is too broken to have results is drawn without.
+    with suppress(CompileError, KeyError):
+        outputs += infer_ends(graph, context.options)[1]
     inputs = {node.name: node.name for node in graph.node if node.op in _PLACEHOLDERS}
-    return _sketch(graph, graph.node, inputs, {n: n for n in context.options.output or ends})
+    return _sketch(graph, graph.node, inputs, {name: name for name in outputs})
 
 
 def sketch_saved_model(found: Found, context: Context) -> Sketch:
     meta = read.meta_graph(found)
     keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
-    wanted = context.options.signature or "serving_default"
+    wanted = context.options.signature or DEFAULT_SIGNATURE
     if not keys:
         return sketch_graph_def(found, context)
     signature = meta.signature_def[wanted if wanted in keys else keys[0]]
@@ -45,15 +45,8 @@ def sketch_saved_model(found: Found, context: Context) -> Sketch:
         {key: _tensor(ends[key].name) for key in sorted(ends)}
         for ends in (signature.inputs, signature.outputs)
     )
-    nodes = {node.name: node for node in meta.graph_def.node}
-    fed, needed = set(inputs.values()), set()
-    wanted_tensors = list(outputs.values())
-    while wanted_tensors:
-        name = _node_of(tensor := wanted_tensors.pop())
-        if name in nodes and name not in needed and _tensor(tensor) not in fed:
-            needed.add(name)
-            wanted_tensors += nodes[name].input
-    sketch = _sketch(meta.graph_def, [nodes[n] for n in nodes if n in needed], inputs, outputs)
+    unfed = (node for node in meta.graph_def.node if node.name not in inputs.values())
+    sketch = _sketch(meta.graph_def, needed_by(outputs.values(), unfed), inputs, outputs)
     for info in (*signature.inputs.values(), *signature.outputs.values()):
         type_ = graph_nodes.type_of(info.dtype, info.tensor_shape)
         sketch.types.setdefault(_tensor(info.name), type_)
@@ -63,7 +56,7 @@ def sketch_saved_model(found: Found, context: Context) -> Sketch:
 def _sketch(
     graph: Any, nodes: Iterable[Any], inputs: dict[str, str], outputs: dict[str, str]
 ) -> Sketch:
-    writer = _Writer({each.signature.name: each for each in graph.library.function}, Sketch(inputs))
+    writer = _Writer(functions_of(graph), Sketch(inputs))
     writer.write(list(nodes), "", 0)
     sketch = writer.finish({name: _tensor(tensor) for name, tensor in outputs.items()})
     if not any("_output_shapes" in node.attr for node in graph.node):
@@ -152,7 +145,7 @@ class _Writer:
 
     def _bodies(self, node: Any, name: str, depth: int) -> dict[str, Sketch]:
         bodies = {}
-        for key, called in graph_nodes.functions_of(node):
+        for key, called in graph_nodes.bodies_of(node):
             if called in self._functions and depth < _DEEPEST:
                 function, prefix = self._functions[called], f"{name}>{key}>"
                 types = graph_nodes.arguments_of(function)
@@ -167,7 +160,3 @@ class _Writer:
 
 def _tensor(name: str) -> str:
     return name.removesuffix(":0") if name.count(":") == 1 else name
-
-
-def _node_of(tensor: str) -> str:
-    return tensor.removeprefix("^").partition(":")[0]

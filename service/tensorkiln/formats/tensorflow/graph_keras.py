@@ -1,19 +1,52 @@
 """Sketches a Keras model's layers from its config, of Keras 2 or 3. It runs none of their code."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.formats.tensorflow import read
-from tensorkiln.graph.sketch import Op, Sketch, Type, plain
-from tensorkiln.tensors import DATATYPES, FREE
+from tensorkiln.formats.tensorflow.graph_nodes import datatype_of
+from tensorkiln.graph.sketch import Op, Sketch, Type, plain, weight
+from tensorkiln.tensors import FREE
 
-_DATATYPES = {dtype.name: datatype for dtype, datatype in DATATYPES.items()} | {"string": "BYTES"}
 _UNTOLD = ("name", "trainable", "dtype", "batch_input_shape", "seed")
 
 
 def sketch_keras(found: Found, context: Context) -> Sketch:
     return _sketch(read.keras_config(found), "")
+
+
+def sketch_built(found: Found, model: Any) -> Sketch:
+    """With the weights and the shapes that only the loaded model knows."""
+    sketch = _sketch(read.keras_config(found), "")
+    _complete(sketch, model)
+    return sketch
+
+
+def _complete(sketch: Sketch, model: Any) -> None:
+    layers = {layer.name: layer for layer in getattr(model, "layers", ())}
+    calls = Counter(op.name for op in sketch.ops)
+    for op in sketch.ops:
+        if (layer := layers.get(op.name)) is None:
+            continue
+        for body in op.bodies.values():
+            _complete(body, layer)
+        for variable in () if op.bodies else layer.weights:
+            path = getattr(variable, "path", variable.name).removesuffix(":0")
+            op.attributes[path.rpartition(f"{op.name}/")[2]] = weight(_type(variable))
+        # A layer that is called twice may give two shapes, and which is which is not recorded.
+        if calls[op.name] == 1 and layer._inbound_nodes:
+            results = tf.nest.flatten(layer._inbound_nodes[-1].outputs)
+            for tensor in op.outputs:
+                index = int(tensor.rpartition(":")[2]) if ":" in tensor else 0
+                sketch.types[tensor] = _type(results[index])
+
+
+def _type(tensor: Any) -> Type:
+    return Type(datatype_of(tensor.dtype), _shape(list(tensor.shape)))
 
 
 def _sketch(model: dict[str, Any], prefix: str) -> Sketch:
@@ -80,7 +113,7 @@ def _references(value: Any) -> Iterator[tuple[list[Any], Type | None]]:
     """Each use of a layer's result within nested arguments, with its type in Keras 3."""
     match value:
         case {"class_name": "__keras_tensor__", "config": tensor}:
-            type_ = Type(_DATATYPES.get(tensor["dtype"]), _shape(tensor["shape"]))
+            type_ = Type(datatype_of(tensor["dtype"]), _shape(tensor["shape"]))
             yield tensor["keras_history"], type_
         case ["_CONSTANT_VALUE", _, _, *keywords]:
             yield from _references(keywords)
@@ -112,7 +145,7 @@ def _name(layer: dict[str, Any]) -> str:
 
 def _input_type(config: dict[str, Any]) -> Type:
     shape = config.get("batch_shape") or config.get("batch_input_shape")
-    return Type(_DATATYPES.get(str(config.get("dtype"))), _shape(shape))
+    return Type(datatype_of(config.get("dtype")), _shape(shape))
 
 
 def _shape(sizes: Any) -> tuple[int, ...] | None:

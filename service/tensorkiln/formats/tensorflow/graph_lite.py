@@ -7,6 +7,7 @@ import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
 from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE
 from tensorkiln.graph.sketch import SHOWN_VALUES, Op, Sketch, Type, plain, weight
 from tensorkiln.tensors import DTYPES
 
@@ -31,7 +32,7 @@ _ENUMERATIONS = {
 def sketch_lite(found: Found, context: Context) -> Sketch:
     model = schema.ModelT.InitFromPackedBuf(found.path.read_bytes(), 0)
     signatures = {_text(each.signatureKey): each for each in model.signatureDefs or ()}
-    wanted = context.options.signature or "serving_default"
+    wanted = context.options.signature or DEFAULT_SIGNATURE
     signature = signatures.get(wanted) or next(iter(signatures.values()), None)
     return _sketch(model, signature.subgraphIndex if signature else 0, signature, 0)
 

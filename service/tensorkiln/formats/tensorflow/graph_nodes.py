@@ -69,7 +69,7 @@ def weight_of(node: Any) -> dict[str, Any]:
     return weight(Type())
 
 
-def functions_of(node: Any) -> Iterator[tuple[str, str]]:
+def bodies_of(node: Any) -> Iterator[tuple[str, str]]:
     for key, value in sorted(node.attr.items()):
         if value.HasField("func"):
             yield key, value.func.name

@@ -18,13 +18,13 @@ _BODIES = {"prim::If": ("then", "else"), "prim::Loop": ("body",)}
 
 
 def sketch_script(found: Found, context: Context) -> Sketch:
-    graph, module = _graph_of(found, context)
+    graph, module = graph_of(found, context)
     return _Reader(graph, module).sketch()
 
 
 def type_of(tensor: Any) -> Type:
     shape = tuple(size if isinstance(size, int) else FREE for size in tensor.shape)
-    return Type(_datatype(tensor.dtype), shape)
+    return Type(datatype_of(tensor.dtype), shape)
 
 
 def weight_of(tensor: Any) -> dict[str, Any]:
@@ -36,16 +36,16 @@ def weight_of(tensor: Any) -> dict[str, Any]:
     return weight(type_of(tensor), value)
 
 
-def _datatype(dtype: Any) -> str:
+def datatype_of(dtype: Any) -> str:
     return _DATATYPES.get(str(dtype), str(dtype).removeprefix("torch.").upper())
 
 
-def _graph_of(found: Found, context: Context) -> tuple[Any, Any]:
+def graph_of(found: Found, context: Context) -> tuple[Any, Any]:
     model = read(found)
     if found.parsed == "ir":
         return model, None
     methods, wanted = model._c._method_names(), context.options.signature or "forward"
-    return model._c._get_method(wanted if wanted in methods else methods[0]).inlined_graph, model._c
+    return model._c._get_method(wanted if wanted in methods else methods[0]).inlined_graph, model
 
 
 class _Reader:
@@ -55,7 +55,7 @@ class _Reader:
         # What is known before any call, by value: its path in the module, if any, and itself.
         self._constants: dict[str, tuple[str, Any]] = {}
         if module is not None:
-            self._constants[self._arguments.pop(0).debugName()] = ("", module)
+            self._constants[self._arguments.pop(0).debugName()] = ("", module._c)
 
     def sketch(self) -> Sketch:
         sketch = self._block(self._graph)
@@ -148,4 +148,4 @@ def _type(value: Any) -> Type:
         return Type(str(type_))
     sizes = type_.varyingSizes()
     shape = None if sizes is None else tuple(FREE if size is None else size for size in sizes)
-    return Type(type_.dtype() and _datatype(type_.dtype()), shape)
+    return Type(type_.dtype() and datatype_of(type_.dtype()), shape)
