@@ -14,6 +14,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.networks import floats, mlp, model, npz, scale, text
+from tests.server import wait_for
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
@@ -61,6 +62,12 @@ def visit(page, served, tab):
 
 def press(within, name):
     within.get_by_role("button", name=name, exact=True).click()
+
+
+def follow(page, name):
+    link = page.get_by_role("link", name=name, exact=True)
+    link.click()
+    return link
 
 
 def downloaded(page, action):
@@ -179,6 +186,13 @@ def test_stages_are_compared_searched_and_exported(page, trained):
     assert downloaded(page, lambda: press(page, "Download")).startswith(b"digraph Source")
 
 
+def test_a_node_shows_64_bit_integers_unrounded(server, page):
+    proto = model("(int64[N] x) => (int64[N] y) { y = Min(x, most) }", most=[2**63 - 2])
+    visit(page, server.serve(proto), "graph")
+    page.locator(".node.op").click()
+    expect(page.get_by_role("region", name="Nodes")).to_contain_text(f"[{2**63 - 2}]")
+
+
 def test_the_graph_pans_and_zooms(page, trained):
     visit(page, trained, "graph")
     node, canvas = page.locator(".node.output"), page.get_by_role("application")
@@ -224,7 +238,7 @@ def test_the_report_and_the_optimizer_state_are_shown(page, trained):
     expect(page.get_by_text("Gemm + Relu → FusedGemm")).to_be_visible()
     expect(page.get_by_role("row", name="MatMul CPUExecutionProvider")).to_be_visible()
 
-    page.get_by_role("link", name="Optimizer").click()
+    follow(page, "Optimizer")
     expect(page.get_by_role("group", name="Step")).to_contain_text("12")
     expect(page.get_by_role("row", name="learning rate")).to_contain_text("not stored")
     row = page.get_by_role("row", name="Accl1___w2")
@@ -240,11 +254,11 @@ def test_names_stay_text_in_pages_and_in_copied_code(server, page, tmp_path):
     served = server.serve(proto)
     visit(page, served, "overview")
     expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
-    page.get_by_role("link", name="Graph").click()
+    follow(page, "Graph")
     expect(page.locator(".node.input")).to_contain_text("<img src=x")
     expect(page.locator("main img")).to_have_count(0)
 
-    page.get_by_role("link", name="Try it").click()
+    follow(page, "Try it")
     press(page, "Send")
     expect(page.locator(".reply")).to_contain_text("200 OK")
     # More than a JavaScript number holds.
@@ -283,7 +297,7 @@ def test_traffic_is_live(server, page):
         served.infer({"x": floats(1)})
     served.post({"wrong": floats(1)})
     expect(rate).to_contain_text("20 answered")
-    expect(rate.locator("b")).not_to_have_text("0")
+    wait_for(lambda: served.infer({"x": floats(1)}) and rate.locator("b").inner_text() != "0")
     expect(page.get_by_role("group", name="Mean latency")).to_contain_text(re.compile(r"\d [µm]s"))
     expect(page.get_by_role("group", name="Failures")).to_contain_text("1 in all")
 
@@ -323,13 +337,13 @@ def test_each_key_opens_its_views(start, page, tmp_path):
     page.goto(server.url)
     enter("reader")
     page.get_by_role("main").get_by_role("link", name="double").click()
-    page.get_by_role("link", name="Try it").click()
+    follow(page, "Try it")
     expect(page.get_by_text("made from the shapes alone")).to_be_visible()
     for language in ("curl", "Python"):
         assert "[2.0]" in run_copied(page, language, tmp_path, TENSORKILN_API_KEY="reader")
     assert "reader" not in page.content()
 
-    page.get_by_role("link", name="Graph").click()
+    follow(page, "Graph")
     expect(page.get_by_role("alert")).to_contain_text("needs the admin key")
     enter("owner")
     expect(page.locator(".node.op")).to_contain_text("Mul")
@@ -362,7 +376,7 @@ def test_it_works_under_a_path_prefix(server, page, trained):
     page.route("**", proxy)
     page.goto(f"{prefix}#/{trained.name}/1/try")
     expect(page.locator(".snippet")).to_contain_text(f"{prefix}v2/models/")
-    page.get_by_role("link", name="API").click()
+    follow(page, "API")
     expect(page.locator(".method").first).to_be_visible()
     assert page.url == f"{prefix}docs"
 
@@ -371,9 +385,7 @@ def test_a_narrow_screen_never_scrolls_sideways(page, trained):
     page.set_viewport_size({"width": 360, "height": 740})
     visit(page, trained, "")
     for tab in ("Overview", "Graph", "Report", "Optimizer", "Try it"):
-        link = page.get_by_role("link", name=tab)
-        link.click()
-        expect(link).to_have_attribute("aria-current", "page")
+        expect(follow(page, tab)).to_have_attribute("aria-current", "page")
         expect(page.locator(".spinner")).to_have_count(0)
         assert page.get_by_role("main").evaluate("main => main.scrollWidth") == 360, tab
     press(page, "Menu")

@@ -20,7 +20,7 @@ export function nodeList(title, nodes, choose) {
   const rest = nodes.length - MOST_LISTED;
   return h(
     "section",
-    h("h3", title, h("small", ` ${count(nodes.length, "node")}`)),
+    h("h2", title, h("small", ` ${count(nodes.length, "node")}`)),
     culpritsFirst.slice(0, MOST_LISTED).map((node) => nodeButton(node, choose)),
     rest > 0 && note(`Search to find the other ${number(rest)}.`),
   );
@@ -47,7 +47,7 @@ export function nodeDetails({ nodes, edges }, node, choose) {
       "section",
       h(
         "header.row",
-        h("h2.grow", node.op),
+        h("h2.op.grow", node.op),
         node.culprit && badge("culprit", "failed"),
         iconButton("Back to the list", () => choose(), "close"),
       ),

@@ -1,9 +1,10 @@
 // One stage of a graph: its drawing, its folded scopes and its marks.
 
-import { call, download, json, modelPath } from "../lib/api.js";
+import { call, download, modelPath } from "../lib/api.js";
 import { ask, explain } from "../lib/dialogs.js";
 import { fill, h } from "../lib/dom.js";
 import { count, sentence } from "../lib/format.js";
+import { parseExactly } from "../lib/json.js";
 import { button, empty, field, iconButton, loading, segments } from "../lib/widgets.js";
 import { pictureOf } from "./picture.js";
 import { Viewport } from "./viewport.js";
@@ -72,6 +73,10 @@ export class Pane {
     return `${modelPath(this.#status)}/graph?${new URLSearchParams(given)}`;
   }
 
+  async #readGraph(signal) {
+    return parseExactly((await call(this.#path({}), { signal })).responseText);
+  }
+
   async #draw(scopes, reveal) {
     this.#loading.abort();
     const { signal } = (this.#loading = new AbortController());
@@ -81,7 +86,7 @@ export class Pane {
     fill(this.#cover, loading());
     try {
       const [graph, drawing] = await Promise.all([
-        this.graph.nodes.length ? this.graph : json(this.#path({}), { signal }),
+        this.graph.nodes.length ? this.graph : this.#readGraph(signal),
         call(this.#path({ format: "svg", scope: scopes.at(-1)?.scope, reveal }), { signal }),
       ]);
       this.graph = graph;

@@ -1,4 +1,4 @@
-// Lays out JSON as text. Parsing it would round 64-bit integers and reject NaN.
+// Shows JSON as it was sent. Plain parsing would round 64-bit integers and reject NaN.
 
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s"{}[\],:]+/g;
 
@@ -37,3 +37,9 @@ function inline(values, most) {
   const rest = values.length > most ? `, … ${values.length - most} more` : "";
   return `[${values.slice(0, most).join(", ")}${rest}]`;
 }
+
+/** `JSON.parse`, but an integer that a number cannot hold is kept for `JSON.stringify` to show. */
+export const parseExactly = (source) =>
+  JSON.parse(source, (_, value, context) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value,
+  );

@@ -73,7 +73,8 @@ function tensorColumns(status) {
     "#Max": ({ max }) => number(max),
     "#L2 norm": ({ norm }) => number(norm),
     "#Non-finite": ({ non_finite: n }) => (n ? badge(number(n), "failed") : number(n)),
-    "": ({ name, stored }) => stored && iconButton(`Download ${name}`, saving(name), "download"),
+    "#File": ({ name, stored }) =>
+      stored && iconButton(`Download ${name}`, saving(name), "download"),
   };
 }
 
