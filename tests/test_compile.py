@@ -54,6 +54,14 @@ def test_a_model_that_is_choosy_about_its_floats_is_served(server):
     assert served.infer({"year": np.float32([2001])})["y"] == [6]
 
 
+def test_the_optimizer_does_not_trust_a_declared_output_shape(server):
+    graph = """(float[3] x) => (float[3] y, int64[1] n) {
+        small = Less(x, limit) y = Compress(x, small) n = Shape(y)
+    }"""
+    served = server.serve(model(graph, limit=np.float32(1000)))
+    assert served.infer({"x": np.float32([1, 2, 5000])})["n"] == [2]
+
+
 def test_an_optimization_that_changes_answers_is_dropped(server):
     # Folding the two factors into one rounds differently, and the subtraction lays that bare.
     graph = """(float[N, 4, 5, 5] x) => (float[N, 4, 5, 5] y) {

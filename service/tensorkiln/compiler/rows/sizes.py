@@ -1,12 +1,13 @@
 """Follows the little sums that exporters do on shapes, so that a Reshape's target is known."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
-from tensorkiln.compiler.rows.facts import ONE, Coupled, Fact, Size, product
+from tensorkiln.compiler.rows.facts import ONE, ROWS, Coupled, Fact, Size, product
 from tensorkiln.compiler.rows.step import MOST_VALUES, Step, as_sizes, constant_fact, numbers_of
 from tensorkiln.tensors import Array
 
@@ -84,6 +85,16 @@ def _multiply(a: Size, b: Size) -> Size:
     return _opaque(a, b) if a.has_rows and b.has_rows else a * b
 
 
+def _extreme(choose: Callable[..., int], *sizes: Size) -> Size:
+    # There is always a row, so a count of rows is at least 1.
+    distinct = set(sizes) - ({ONE} if choose is max and ROWS in sizes else set())
+    if len(distinct) == 1:
+        return distinct.pop()
+    if any(size.symbols for size in sizes):
+        return _opaque(*sizes)
+    return Size(choose(size.factor for size in sizes))
+
+
 def _equal(a: Size, b: Size) -> Size:
     if a == b or not (a.symbols or b.symbols):
         return Size(int(a == b))
@@ -151,6 +162,8 @@ _SUMS: dict[str, Callable[..., Any]] = {
     "Sub": _each(lambda a, b: _add(a, b, -1)),
     "Mul": _each(_multiply),
     "Div": _each(lambda a, b: a.over(b) or _growing(a, b)),
+    "Max": _each(partial(_extreme, max)),
+    "Min": _each(partial(_extreme, min)),
     "Equal": _each(_equal),
     "Where": _each(_where),
     "Abs": _each(

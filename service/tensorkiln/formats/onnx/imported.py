@@ -55,7 +55,7 @@ def _load(
 ) -> Imported:
     """Let the runtime judge the types and shapes of a normalized model."""
     unused = interface.drop_unused_inputs(model)
-    (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+    (folder / MODEL_FILE).write_bytes(interface.without_output_shapes(model).SerializeToString())
     try:
         reference = _open(folder, "cpu", threads)
     except UnsupportedOp:

@@ -1,6 +1,5 @@
 """What a model takes and gives: as it declares, narrowed by `input=` and moved by `output=`."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,9 +7,10 @@ from typing import Any
 
 import onnx
 
-from tensorkiln.errors import InvalidModel, UnsupportedOp, listing
+from tensorkiln.errors import InvalidModel, UnsupportedOp
 from tensorkiln.formats.onnx import training, walk
 from tensorkiln.formats.onnx.repairs import Labels
+from tensorkiln.formats.stated import narrow, no_such_input, no_such_output
 from tensorkiln.tensors import DATATYPES, FREE, Shape, Signature, TensorSpec
 
 
@@ -18,21 +18,12 @@ def state_inputs(model: onnx.ModelProto, stated: list[TensorSpec]) -> None:
     inputs = {value.name: value for value in model.graph.input}
     for spec in stated:
         if spec.name not in inputs:
-            raise InvalidModel(f"input={spec.name!r} is none of the inputs: {listing(inputs)}")
-        own = spec_of(inputs[spec.name], "input")
-        assert spec.shape is not None
-        # A size that the model fixes stays fixed where the user leaves it free.
-        sizes = zip(spec.shape, own.shape or spec.shape, strict=False)
-        shape = [fixed if size == FREE else size for size, fixed in sizes]
-        if spec.datatype != own.datatype or len(shape) != len(spec.shape) or not own.admits(shape):
-            raise InvalidModel(
-                f"input={spec.name!r} says {spec}, but the model declares {own}; "
-                "input= can only narrow that"
-            )
+            raise no_such_input(spec.name, inputs)
+        [narrowed] = narrow([spec_of(inputs[spec.name], "input")], [spec])
         declared = _tensor_type(inputs[spec.name]).shape
         declared.SetInParent()
-        for axis, size in enumerate(shape):
-            dim = declared.dim[axis] if own.shape is not None else declared.dim.add()
+        for axis, size in enumerate(narrowed.shape or ()):
+            dim = declared.dim[axis] if axis < len(declared.dim) else declared.dim.add()
             if size != FREE:
                 dim.dim_value = size
 
@@ -43,10 +34,7 @@ def choose_outputs(model: onnx.ModelProto, names: list[str]) -> None:
     tensors = walk.given_names(graph).union(*(node.output for node in graph.node)) - {""}
     for name in names:
         if name not in tensors:
-            alike = difflib.get_close_matches(name, tensors, n=5, cutoff=0.4)
-            raise InvalidModel(
-                f"output={name!r} is no tensor of the model; alike: {listing(alike)}"
-            )
+            raise no_such_output(name, [value.name for value in graph.output], tensors)
     declared = {value.name: value for value in (*graph.input, *graph.output)}
     if not names:
         updates = set(training.update_outputs(graph))
@@ -63,20 +51,39 @@ def choose_outputs(model: onnx.ModelProto, names: list[str]) -> None:
     if len(kept) < len(graph.node):
         walk.keep_only(graph.node, reversed(kept))
     walk.keep_only(graph.initializer, (each for each in graph.initializer if each.name in needed))
-    # Notes on inner shapes go stale when a model is edited, and the optimizer would trust them.
-    graph.ClearField("value_info")
+    # Notes on shapes go stale when a model is edited, and an optimizer would trust them.
+    for each in (graph, *(body for node in walk.all_nodes(model) for body in walk.subgraphs(node))):
+        each.ClearField("value_info")
+
+
+def without_output_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy for the runtime. What the outputs declare is only for people to read."""
+    bare = onnx.ModelProto()
+    bare.CopyFrom(model)
+    inputs = {value.name for value in bare.graph.input}
+    for value in bare.graph.output:
+        if value.type.HasField("tensor_type") and value.name not in inputs:
+            value.type.tensor_type.ClearField("shape")
+    return bare
 
 
 def type_outputs(model: onnx.ModelProto, session: Any) -> None:
-    """Fill in undeclared output types from the runtime, which knows ops that `onnx` does not."""
+    """Complete and correct the outputs from the runtime, which knows ops that `onnx` does not."""
+    free = {dim.dim_param for each in model.graph.input for dim in _tensor_type(each).shape.dim}
     for value, found in zip(model.graph.output, session.get_outputs(), strict=True):
         element = re.fullmatch(r"tensor\((\w+)\)", found.type)
         if element and not value.type.tensor_type.elem_type:
             value.type.tensor_type.elem_type = onnx.TensorProto.DataType.Value(element[1].upper())
         # The runtime gives [] for a scalar and for an unknown rank alike.
         if element and found.shape:
-            inferred = onnx.helper.make_tensor_type_proto(0, found.shape).tensor_type.shape
-            value.type.tensor_type.shape.CopyFrom(inferred)
+            declared = value.type.tensor_type.shape.dim
+            if len(declared) != len(found.shape):
+                walk.keep_only(declared, (onnx.TensorShapeProto.Dimension() for _ in found.shape))
+            for dim, size in zip(declared, found.shape, strict=True):
+                if isinstance(size, int):
+                    dim.dim_value = size
+                elif size in free:
+                    dim.dim_param = size
 
 
 def drop_unused_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
