@@ -122,10 +122,12 @@ def record_fallback(runtime: str, import_folder: Path, build_folder: Path) -> No
 def mark_culprits(error: CompileError, folder: Path) -> None:
     quoted = (name for match in _NAMED_NODE.findall(str(error)) for name in match if name)
     names = set(error.culprits or quoted)
+    # PyTorch's nodes have no names that their author would know, so its errors name the op.
+    ops = set(re.findall(r"\w+::\w+", str(error)))
     for path in folder.glob("graph-*.json"):
         graph = Graph.read(path)
         for node in graph.nodes:
-            node.culprit = node.kind == "op" and node.name in names
+            node.culprit = node.kind == "op" and (node.name in names or node.op in ops)
         graph.write(path)
 
 

@@ -5,7 +5,6 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from tensorkiln.graph.sketch import Type
 from tensorkiln.report import OpTime, Profile
 from tensorkiln.runtimes import ort
 
+_SECONDS = 10
 # The profiler keeps a record of each turn of each node, so a long loop would fill the memory.
 _LOOP_SECONDS = 0.3
 _KERNEL = "_kernel_time"
@@ -75,7 +75,7 @@ def observe(
     providers = {node.name: part.ep_name for part in parts for node in part.get_nodes()}
 
     loops = any(node.op_type in ("Loop", "Scan") for node in walk.all_nodes(model))
-    if not cases or not _run(watched, cases, _LOOP_SECONDS if loops else None):
+    if not cases or not _run(watched, cases, _LOOP_SECONDS if loops else _SECONDS):
         return Seen(providers)
     events = msgspec.json.decode(Path(session.end_profiling()).read_bytes(), type=list[_Event])
     start = max(event.ts for event in events if event.name == "model_run")
@@ -86,18 +86,18 @@ def observe(
     return Seen(providers, types, _profile(cases[-1].label, timed))
 
 
-def _run(engine: ort.OrtEngine, cases: list[Case], seconds: float | None) -> bool:
+def _run(engine: ort.OrtEngine, cases: list[Case], seconds: float) -> bool:
     options = onnxruntime.RunOptions()
-    stop = threading.Timer(seconds or threading.TIMEOUT_MAX, setattr, (options, "terminate", True))
+    stop = threading.Timer(seconds, setattr, (options, "terminate", True))
     stop.start()
     try:
-        with suppress(InferenceFailed):
-            for case in cases:
-                engine.run(case.inputs, spread=True, options=options)
-            return True
+        for case in cases:
+            engine.run(case.inputs, spread=True, options=options)
+    except InferenceFailed:
         return False
     finally:
         stop.cancel()
+    return True
 
 
 def _results(model: onnx.ModelProto, kernels: list[_Event]) -> Iterator[tuple[str, Type]]:
