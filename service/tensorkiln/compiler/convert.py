@@ -73,10 +73,8 @@ def _declare(model: onnx.ModelProto, signature: Signature) -> None:
                 value.type.tensor_type.shape.SetInParent()
             elif value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
-    bodies = [body for node in walk.all_nodes(model) for body in walk.subgraphs(node)]
-    for graph in (model.graph, *bodies):
-        graph.ClearField("value_info")
-        for value in graph.output:
+    for body in (body for node in walk.all_nodes(model) for body in walk.subgraphs(node)):
+        for value in body.output:
             if value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
 

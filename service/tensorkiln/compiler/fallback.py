@@ -33,7 +33,7 @@ def fall_back(
     shutil.copyfile(original.file, folder / ORIGINAL_FILE)
 
     rejections = (f"{each.name}: {each.rejected}" for each in report.candidates)
-    reasons = [trials.unverifiable or "; ".join(rejections) or "it has no route to ONNX"]
+    reason = trials.unverifiable or "; ".join(rejections) or "it has no route to ONNX"
     report.verification = trials.verification(error)
     report.candidates.append(
         Candidate(
@@ -48,7 +48,7 @@ def fall_back(
         optimization="none",
         batching=False,
         batching_reason="rows can be proven independent only in an ONNX graph",
-        fallback_reason=". ".join(reasons + ([original.advice] if original.advice else [])),
+        fallback_reason=f"{reason.rstrip('.')}. {original.advice}" if original.advice else reason,
     )
 
 

@@ -10,13 +10,15 @@ from tensorkiln.formats.original import Hints
 from tensorkiln.tensors import FLOATS, FREE, Array, Shape, Tensors, TensorSpec
 
 Layout: TypeAlias = dict[str, Shape]
-Kind: TypeAlias = Literal[
-    "normal", "unit", "negative", "large", "zeros", "ones", "left padding", "right padding", "holes"
-]
+MaskKind: TypeAlias = Literal["left padding", "right padding", "holes"]
+Kind: TypeAlias = Literal["normal", "unit", "negative", "large", "wide", "zeros", "ones"] | MaskKind
 
 MASK_KINDS: tuple[Kind, ...] = ("left padding", "right padding", "holes")
 
 _MOST_ELEMENTS = 2**20
+# An input with no more elements than this may be a shape, a count or a scale, rather than data.
+_FEW_ELEMENTS = 32
+_WIDE_BITS = 12
 # What image, text and speech models tend to insist on when they declare a size free.
 _USUAL_LENGTHS = (32, 64, 224, 512)
 _WORDS = np.array(["1", "0", "7", "42", "the", "Quick fox", "naïve café", "東京", ""], object)
@@ -34,6 +36,14 @@ class Generator:
     @property
     def has_masks(self) -> bool:
         return any(map(self._may_be_mask, self._specs))
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether some input holds integers that are neither indexes into a table nor a mask."""
+        return any(
+            spec.dtype.kind in "iu" and spec.name not in self._table_sizes and not _is_mask(spec)
+            for spec in self._specs
+        )
 
     def layouts(
         self, rows: int, length: int, ranks: Sequence[int] = (2, 1, 3, 4)
@@ -78,19 +88,23 @@ class Generator:
     def _may_be_mask(self, spec: TensorSpec) -> bool:
         if spec.datatype == "BYTES" or spec.shape == () or self._table_sizes.get(spec.name, 0) > 2:
             return False
-        if spec.datatype in FLOATS and "mask" not in spec.name.lower():
+        if spec.datatype in FLOATS and not _is_mask(spec):
             return len(self._specs) > 1 and spec.shape is not None and len(spec.shape) == 2
         return True
 
     def _values(self, spec: TensorSpec, shape: Shape, kind: Kind) -> Array:
         random = self._random
         values: object
+        is_data = math.prod(shape) > _FEW_ELEMENTS
         if kind in MASK_KINDS and shape and self._may_be_mask(spec):
             values = self._mask(shape, kind)
         elif spec.datatype == "BYTES":
             values = random.choice(_WORDS if kind == "large" else _WORDS[:_NUMERALS], shape)
         elif kind in ("zeros", "ones"):
             values = np.full(shape, kind == "ones")
+            # Normalizing a constant image gives nothing but rounding noise, magnified.
+            if spec.datatype in FLOATS and is_data and not _is_mask(spec):
+                values = np.where(random.random(shape) < 0.5, values, random.normal(size=shape))
         elif spec.datatype in FLOATS and kind == "unit":
             values = random.random(shape)
         elif spec.datatype in FLOATS and kind == "negative":
@@ -100,8 +114,15 @@ class Generator:
         elif spec.name in self._table_sizes and kind != "unit":
             most = 2 if spec.datatype == "BOOL" else np.iinfo(spec.dtype).max
             values = random.integers(min(self._table_sizes[spec.name], most), size=shape)
-        elif spec.datatype == "BOOL" or "mask" in spec.name.lower() or kind == "unit":
+        elif spec.datatype == "BOOL" or _is_mask(spec) or kind == "unit":
             values = self._mask(shape, "holes") if shape else random.integers(2)
+        elif kind == "negative" and spec.dtype.kind == "i":
+            values = -random.integers(1, 10, size=shape)
+        elif kind == "wide" and is_data:
+            limits = np.iinfo(spec.dtype)
+            signs = random.choice((-1, 1) if limits.min else (1,), shape)
+            sizes = 2 ** random.uniform(0, min(_WIDE_BITS, math.log2(limits.max)), shape)
+            values = signs * sizes.astype(np.int64)
         else:
             values = random.integers(1, 100 if kind == "large" else 4, size=shape)
         return np.asarray(values, object if spec.datatype == "BYTES" else None).astype(spec.dtype)
@@ -115,3 +136,7 @@ class Generator:
             return np.asarray(kept | (self._random.random(shape) < 0.6))
         right_padded = position < self._random.integers(1, max(length, 2), size=rows)
         return right_padded if kind == "right padding" else right_padded[..., ::-1]
+
+
+def _is_mask(spec: TensorSpec) -> bool:
+    return "mask" in spec.name.lower()

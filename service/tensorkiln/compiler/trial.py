@@ -1,5 +1,6 @@
 """Runs the original, to record what every engine must answer."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ _PLAN: tuple[tuple[int, int, tuple[Kind, ...]], ...] = (
 )
 # For a model that takes no random values, such as one whose input is a shape or a scale.
 _MILD_KINDS: tuple[Kind, ...] = ("unit", "ones", "zeros")
+
+_MANY_ROWS, _SMALL_ROW = 129, 64
 
 _SAMPLES_SECONDS = 10
 _SEARCH_SECONDS = 10
@@ -65,14 +68,12 @@ def run_trials(original: Original, samples: list[Tensors], *, generate: bool) ->
     if generate:
         runner.run_generated()
     runner.run_samples(samples)
-    inputs = original.signature.inputs
     if generate and trials.cases:
         runner.run_overrides()
-        inputs = tuple(map(runner.narrowed, inputs)) if original.sizes_are_guesses else inputs
     original.check_state()
 
     if not generate:
-        trials.unverifiable = "the compile crashed on generated inputs, converting or optimizing"
+        trials.unverifiable = "the model crashed on generated inputs; upload real ones as `samples`"
     elif original.random:
         trials.unverifiable = f"{original.random} is random, so no two runs agree"
     elif not trials.cases:
@@ -82,7 +83,7 @@ def run_trials(original: Original, samples: list[Tensors], *, generate: bool) ->
     elif original.imported is None:
         _require_same_answer_twice(original, trials.cases[0])
     outputs = tuple(_as_seen(spec, trials.cases) for spec in original.signature.outputs)
-    trials.signature = Signature(inputs=inputs, outputs=outputs)
+    trials.signature = Signature(inputs=original.signature.inputs, outputs=outputs)
     return trials
 
 
@@ -109,6 +110,20 @@ class _Runner:
                 settings = {n: a for n, a in example.items() if not a.ndim and a.dtype.kind == "i"}
                 for kind in ("normal", "unit"):
                     self._try(kind, example | generator.fill(layout, kind) | settings)
+        if generator.has_numbers and self.trials.cases:
+            self._run_many_rows()
+
+    def _run_many_rows(self) -> None:
+        """A few rows of a few integers are too few values to tell two computations apart."""
+        first, specs = self.trials.cases[0].inputs, self._original.signature.required
+        layout = {spec.name: first[spec.name].shape for spec in specs}
+        if all(math.prod(shape[1:]) <= _SMALL_ROW for shape in layout.values()):
+            for spec in specs:
+                taller = (_MANY_ROWS, *layout[spec.name][1:])
+                if layout[spec.name] and spec.admits(taller):
+                    layout[spec.name] = taller
+            for kind in ("normal", "large", "negative", "wide"):
+                self._try(kind, self._generator.fill(layout, kind))
 
     def run_samples(self, samples: list[Tensors]) -> None:
         deadline = time.monotonic() + _SAMPLES_SECONDS
@@ -132,43 +147,6 @@ class _Runner:
             for spec in specs
         }
         self._try("other optional", base | generator.fill(layout, "unit"))
-
-    def narrowed(self, spec: TensorSpec) -> TensorSpec:
-        """Fix each free size of which only one value runs."""
-        cases = [case for case in self.trials.cases if spec.name in case.inputs]
-        if not spec.shape or not cases or spec.optional:
-            return spec
-        shape = list(spec.shape)
-        for axis in range(len(shape)):
-            seen = {case.inputs[spec.name].shape[axis] for case in cases}
-            if (
-                shape[axis] == FREE
-                and len(seen) == 1
-                and not self._can_resize(cases[0], spec, axis)
-            ):
-                shape[axis] = seen.pop()
-        return spec.model_copy(update={"shape": tuple(shape)})
-
-    def _can_resize(self, case: Case, spec: TensorSpec, axis: int) -> bool:
-        size = case.inputs[spec.name].shape[axis]
-        specs = self._original.signature.required
-        for other in (size + 1, size * 2):
-            # Alone, and together with every free size that it may be tied to.
-            for together in (False, True):
-                layout = {}
-                for each in specs:
-                    shape = case.inputs[each.name].shape
-                    free = (i for i, own in enumerate(each.shape or ()) if own == FREE)
-                    tied = {
-                        i for i in free if together and shape[i] == size and bool(i) == bool(axis)
-                    }
-                    tied |= {axis} if each is spec else set()
-                    layout[each.name] = tuple(
-                        other if i in tied else n for i, n in enumerate(shape)
-                    )
-                if self._try("unit", self._generator.fill(layout, "unit")):
-                    return True
-        return False
 
     @property
     def _required(self) -> set[str]:

@@ -93,8 +93,6 @@ class Original:
     """What `load_on_framework` made `engine` from, on the CPU. The fallback serves it."""
     conversions: Sequence[Conversion] = ()
     """Tried in order, until one gives the original's answers."""
-    sizes_are_guesses: bool = False
-    """Trials are to find out which of the free sizes are really fixed."""
     advice: str | None = None
     """What the user could state to get it compiled, should it end on the fallback."""
     precision: str = "fp32"

@@ -93,10 +93,8 @@ class TorchEngine:
         method = self.model._c._get_method(self.interface.method)
         graph = method.inlined_graph
         torch_graphs.move_to(graph, self._device)
-        ops = torch_graphs.ops_of(graph)
-        # oneDNN's LSTM does not check the width of its input, and reads past it.
-        torch.backends.mkldnn.enabled = "aten::lstm" not in ops
-        if "prim::SetAttr" in ops:
+        torch_graphs.check_recurrent_layers(graph)
+        if "prim::SetAttr" in torch_graphs.ops_of(graph):
             # Attributes that a call uses as scratch space must not be shared with another call.
             self._lock = threading.Lock()
         loops = torch_graphs.add_brake(graph)

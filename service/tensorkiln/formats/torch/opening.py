@@ -9,8 +9,9 @@ from pathlib import Path
 import msgspec
 
 from tensorkiln.documents import ORIGINAL_FILE
-from tensorkiln.errors import InvalidModel, listing
+from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Context, Conversion, Found, Hints, Original, Unconvertible
+from tensorkiln.formats.stated import no_such_output
 from tensorkiln.formats.torch import effects
 from tensorkiln.formats.torch.export import Exporter
 from tensorkiln.formats.torch.ports import informed
@@ -129,7 +130,7 @@ def _choose(results: list[TensorSpec], names: list[str]) -> tuple[TensorSpec, ..
         raise InvalidModel("the method returns nothing; choose another with signature=")
     for name in names:
         if name not in specs:
-            raise InvalidModel(f"output={name!r} is none of the model's outputs: {listing(specs)}")
+            raise no_such_output(name, specs)
     return tuple(specs[name] for name in names or specs)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import InvalidModel, listing
 from tensorkiln.formats.original import Context
+from tensorkiln.formats.stated import narrow, no_such_input
 from tensorkiln.tensors import DATATYPES, DTYPES, FLOATS, FREE, Array, Shape, TensorSpec
 
 
@@ -47,7 +47,7 @@ def informed(ports: list[Port], context: Context) -> list[Port]:
     by_name = {port.name: port for port in ports}
     for spec in context.options.stated_inputs():
         if spec.name not in by_name:
-            raise InvalidModel(f"input={spec.name!r} is none of the inputs: {listing(by_name)}")
+            raise no_such_input(spec.name, by_name)
         by_name[spec.name] = _stated(by_name[spec.name], spec)
     for name, array in context.samples.items():
         if name in by_name:
@@ -56,19 +56,10 @@ def informed(ports: list[Port], context: Context) -> list[Port]:
 
 
 def _stated(port: Port, spec: TensorSpec) -> Port:
-    assert spec.shape is not None
-    own = port.spec()
-    sizes = zip(spec.shape, own.shape or spec.shape, strict=False)
-    shape = tuple(fixed if size == FREE else size for size, fixed in sizes)
     # Where the type is a guess, the user knows better.
-    retyped = spec.datatype != own.datatype and (
-        len(port.datatypes) == 1 or spec.datatype == "BYTES"
-    )
-    if retyped or len(shape) != len(spec.shape) or not own.admits(shape):
-        raise InvalidModel(
-            f"input={spec.name!r} says {spec}, but the model takes {own}; "
-            "input= can only narrow that"
-        )
+    guessed = len(port.datatypes) > 1 and spec.datatype != "BYTES"
+    own = replace(port, datatypes=(spec.datatype,)) if guessed else port
+    shape = narrow([own.spec()], [spec])[0].shape or ()
     example = port.example
     if example is not None:
         example = resized(example, {axis: n for axis, n in enumerate(shape) if n != FREE})

@@ -13,7 +13,7 @@ from tensorkiln.formats.torch.portable_program import load_program
 from tensorkiln.runtimes.torch import explain
 
 _UNKNOWN_OP = re.compile(r"(?:Unknown builtin op: |failed to resolve torch\.ops\.)([\w:.]*\w)")
-_UNKNOWN_VALUE = re.compile(r'Cannot find a variable with name "(.*?)"')
+_UNKNOWN_VALUE = re.compile(r"Cannot find a variable with name '(.*?)'")
 
 
 def read(found: Found) -> Any:

@@ -50,7 +50,9 @@ class Survey:
         base = self.examples[0]
         variants = {name: guesses.other_ranks(base[name]) for name in names}
         seen = {tuple(array.ndim for array in base.values())}
-        for group in dict.fromkeys((tuple(names), *((name,) for name in names))):
+        # Broadcasting would hide that a layer has lost its batch axis, if one input changed alone.
+        alone = () if self._layered else ((name,) for name in names)
+        for group in dict.fromkeys((tuple(names), *alone)):
             for arrays in zip(*(variants[name] for name in group), strict=False):
                 inputs = base | dict(zip(group, arrays, strict=True))
                 ranks = tuple(array.ndim for array in inputs.values())
