@@ -30,6 +30,7 @@ def compiled(server, model=None, **options):
 def test_script_without_shapes_takes_every_rank(server):
     net = nn.Sequential(nn.Linear(24, 5), nn.Softmax(-1))
     served = compiled(server, scripted(net))
+    assert served.metadata()["outputs"][0]["parameters"]["any_rank"]
     for shape in ([24], [3, 24], [2, 1, 4, 3, 2, 24]):
         assert_answers(served, net, input=floats(*shape))
     assert served.post({"input": floats(3, 23)}).json()["code"] == "inference_failed"
@@ -41,6 +42,23 @@ def test_image_size_is_found_by_trial(server):
     assert inputs_of(served) == {"input": ("FP32", [-1, 3, 45, 45])}
     assert served.engine["batching"]
     assert_answers(served, net, input=floats(5, 3, 45, 45))
+
+
+class Digits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.dense = nn.Conv2d(1, 2, 5), nn.Linear(72, 10)
+
+    def forward(self, image):
+        return self.dense(nn.functional.max_pool2d(self.conv(image), 4).view(-1, 72))
+
+
+def test_a_view_that_would_spill_into_rows(server):
+    net = Digits()
+    served = compiled(server, traced(net, torch.ones(64, 1, 28, 28)))
+    assert inputs_of(served) == {"image": ("FP32", [-1, 1, 28, 28])}
+    assert served.engine["batching"]
+    assert_answers(compiled(server, scripted(net)), net, image=floats(3, 1, 28, 28))
 
 
 class Tagger(nn.Module):

@@ -104,6 +104,31 @@ def test_a_check_of_values_is_not_compiled_away(server):
     assert error == "the model rejected these inputs: too bright"
 
 
+class Rescaling(nn.Module):
+    def forward(self, x):
+        y = x.clone()
+        if x.max() > 500:
+            y.view(-1).div_(255)
+        return y
+
+
+def test_a_write_through_a_view_in_a_branch_that_no_trial_takes(server):
+    assert_answers(server.serve(scripted(net := Rescaling())), net, x=floats(3, 2) + 1000)
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        while x.abs().sum() < 100:
+            x = x * 2
+        return x
+
+
+def test_a_loop_that_some_trials_never_leave(server):
+    served = server.serve(scripted(net := Doubling()))
+    assert served.engine["runtime"] == "onnxruntime"
+    assert_answers(served, net, x=floats(2, 3))
+
+
 class Noisy(nn.Module):
     def forward(self, x):
         return x + torch.randn_like(x)

@@ -73,8 +73,9 @@ def _declare(model: onnx.ModelProto, signature: Signature) -> None:
                 value.type.tensor_type.shape.SetInParent()
             elif value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
-    for body in (body for node in walk.all_nodes(model) for body in walk.subgraphs(node)):
-        for value in body.output:
+    bodies = [body for node in walk.all_nodes(model) for body in walk.subgraphs(node)]
+    for graph in (model.graph, *bodies):
+        for value in graph.output:
             if value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
 

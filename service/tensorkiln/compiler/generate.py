@@ -96,6 +96,8 @@ class Generator:
         random = self._random
         values: object
         is_data = math.prod(shape) > _FEW_ELEMENTS
+        # As in `_mask`: attending to nothing gives noise, and each runtime its own.
+        kind = "ones" if kind == "zeros" and "attention_mask" in spec.name else kind
         if kind in MASK_KINDS and shape and self._may_be_mask(spec):
             values = self._mask(shape, kind)
         elif spec.datatype == "BYTES":

@@ -28,6 +28,8 @@ _MANY_ROWS, _SMALL_ROW = 129, 64
 
 _SAMPLES_SECONDS = 10
 _SEARCH_SECONDS = 10
+# Where inputs that run are already known, other shapes are only a bonus.
+_BONUS_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class _Runner:
         self._original = original
         self._generator = Generator(original.signature.required, original.hints)
         self._wasted = 0.0
+        self._patience = _BONUS_SECONDS if original.hints.examples else _SEARCH_SECONDS
         self.trials = Trials("onnx" if original.imported else original.runtime, original.signature)
 
     def run_generated(self) -> None:
@@ -103,12 +106,13 @@ class _Runner:
         if any(spec.shape is None for spec in self._original.signature.required):
             for rank in (1, 3, 4):
                 self._search(generator.layouts(3, 5, [rank]), ("normal",))
+        masks = MASK_KINDS if generator.has_masks and self._wasted > self._patience else ()
         for example in self._original.hints.examples:
             if self._try("example", example) and example.keys() >= self._required:
                 layout = {name: array.shape for name, array in example.items()}
                 # A lone integer is often a setting, such as a sample rate, that few values suit.
                 settings = {n: a for n, a in example.items() if not a.ndim and a.dtype.kind == "i"}
-                for kind in ("normal", "unit"):
+                for kind in ("normal", "unit", *masks):
                     self._try(kind, example | generator.fill(layout, kind) | settings)
         if generator.has_numbers and self.trials.cases:
             self._run_many_rows()
@@ -156,7 +160,7 @@ class _Runner:
         """Run each kind of value on the first layout that the model takes."""
         fill = self._generator.fill
         for layout in layouts:
-            if self._wasted > _SEARCH_SECONDS:
+            if self._wasted > self._patience:
                 break
             tries = dict.fromkeys((kinds[0], *_MILD_KINDS))
             if any(self._try(kind, fill(layout, kind)) for kind in tries):

@@ -107,12 +107,9 @@ class TorchEngine:
             brake = threading.Timer(self.loop_seconds, running.fill_, [False])
             brake.start()
             try:
-                result = function(module, *arguments, running)
+                return function(module, *arguments, running)
             finally:
                 brake.cancel()
-            if not running:
-                raise InferenceFailed(f"the model still looped after {self.loop_seconds:.3g} s")
-            return result
 
         return call, [argument.default_value for argument in method.schema.arguments[1:]]
 

@@ -17,6 +17,12 @@ def check(x: Tensor, states: List[Tensor], weights: List[Tensor], layers: int, b
         if state.size() != wanted:
             raise ValueError("a recurrent state must be {}, not {}".format(wanted, state.size()))
 """
+# A short loop is never stopped, however slow a busy machine makes it.
+_LOOP_CHECK = """
+def check(turn: int, running: Tensor):
+    if turn > 256 and not bool(running):
+        raise ValueError("a loop ran for too long")
+"""
 
 
 def nodes_of(block: Any) -> Iterator[Any]:
@@ -62,7 +68,7 @@ def check_recurrent_layers(graph: Any) -> None:
 
 
 def add_brake(graph: Any) -> bool:
-    """If the graph loops, give it a last input: a tensor that ends every loop by turning false.
+    """If the graph loops, give it a last input: a tensor that stops the run by turning false.
 
     Nothing else can interrupt the interpreter.
     """
@@ -70,8 +76,7 @@ def add_brake(graph: Any) -> bool:
     if loops:
         running = graph.addInput().setType(torch.TensorType.get())
     for loop in loops:
-        end = next(loop.blocks()).returnNode()
-        with graph.insert_point_guard(end):
-            allowed = graph.insert("aten::Bool", [running])
-            end.replaceInput(0, graph.insert("aten::__and__", [end.inputsAt(0), allowed]))
+        body, check = next(loop.blocks()), torch.jit.CompilationUnit(_LOOP_CHECK).check
+        with graph.insert_point_guard(body.returnNode()):
+            graph.insertGraph(check.graph, [next(body.inputs()), running])
     return bool(loops)

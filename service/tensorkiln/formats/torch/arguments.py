@@ -86,7 +86,8 @@ class Layout:
             return port
         datatype = datatype_of(example.dtype)
         array = port.fill(tuple(example.shape), datatype)
-        return replace(port, datatypes=(datatype,), shape=(FREE,) * array.ndim, example=array)
+        shape = (FREE,) * array.ndim
+        return replace(port, datatypes=(datatype,), shape=shape, example=array, traced=True)
 
     def _group(
         self, form: Any, name: str, kinds: dict[Any, Any], values: list[Any], example: Any

@@ -1,5 +1,6 @@
 """What the ops that consume a scripted argument give away about its type and size."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import torch
 
 from tensorkiln.formats.torch.ports import Port
+from tensorkiln.tensors import FREE, Shape
 
 _KEEP_TYPE = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "slice", "select"}
 _KEEP_TYPE |= {"t", "transpose", "permute", "expand", "repeat", "unchecked_cast", "clone", "cpu"}
+_KEEP_RANK = {"add", "sub", "mul", "div", "to", "contiguous", "pad", "permute", "transpose"}
 # The op, and which of its operands.
 _INDEXES = {("embedding", 1), ("embedding_bag", 1), ("index_select", 2), ("gather", 2)}
 _INDEXES |= {("one_hot", 0), ("_pack_padded_sequence", 1)}
@@ -34,7 +37,7 @@ def tensor_port(name: str, values: list[Any], floats: str) -> Port:
             datatype = "BOOL"
     datatypes = tuple(dict.fromkeys((datatype, "INT64", floats, "BOOL")))
     features = next(_features(values), None) if datatype == floats else None
-    return Port(name, datatypes, entries=entries, features=features)
+    return Port(name, datatypes, _convolved_shape(values), entries=entries, features=features)
 
 
 def compared_with(values: list[Any]) -> tuple[int, ...]:
@@ -62,6 +65,13 @@ def _named_type(name: str) -> str | None:
     if name.endswith(("_ids", "attention_mask", "lengths")):
         return "INT64"
     return "BOOL" if name.endswith("padding_mask") else None
+
+
+def _convolved_shape(values: list[Any]) -> Shape | None:
+    for use in _uses(values, through=_KEEP_RANK):
+        if use.offset == 0 and (layer := re.fullmatch(r"conv(?:_transpose)?(\d)d", _op(use.user))):
+            return (FREE,) * (int(layer[1]) + 2)
+    return None
 
 
 def _features(values: list[Any]) -> Iterator[int]:

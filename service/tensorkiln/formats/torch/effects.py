@@ -8,7 +8,6 @@ import torch
 
 from tensorkiln.errors import StatefulModel, UnsafeModel, listing
 from tensorkiln.formats.torch.inference_mode import arguments_of
-from tensorkiln.runtimes.torch_graphs import nodes_of
 
 _RANDOM = re.compile(
     r"aten::(rand(n|int|perm|om)?|bernoulli|multinomial|normal|uniform|exponential|poisson|cauchy"
@@ -17,7 +16,6 @@ _RANDOM = re.compile(
 _OUTSIDE = re.compile(r"aten::(save|from_file)|prim::(PythonOp|rpc_\w+)|_?c10d\w*::\w+")
 _PASSES_ON = {"prim::unchecked_cast", "prim::data", "prim::ListUnpack", "prim::TupleUnpack"}
 _PASSES_ON |= {"prim::TupleIndex", "prim::Loop"}
-_READS_VALUES = {"aten::Bool", "aten::item", "aten::Float", "aten::equal", "aten::allclose"}
 
 
 def random_op(ops: Iterable[str]) -> str | None:
@@ -121,20 +119,3 @@ class _StateFinder:
 
     def _origins_of(self, values: Iterable[Any]) -> set[str]:
         return {name for value in values for name in self._origins.get(value.unique(), ())}
-
-
-def checks_values(graph: Any) -> bool:
-    """Whether the model raises an exception for some values, as opposed to some shapes."""
-    from_values: set[int] = set()
-    for node in nodes_of(graph):
-        tainted = any(value.unique() in from_values for value in node.inputs())
-        if node.kind() == "prim::If" and tainted:
-            inner = (each for block in node.blocks() for each in nodes_of(block))
-            if any(each.kind() == "prim::RaiseException" for each in inner):
-                return True
-        reads = node.kind() in _READS_VALUES and node.inputsAt(0).type().kind() == "TensorType"
-        if tainted or reads:
-            from_values.update(
-                value.unique() for value in node.outputs() if value.type().kind() != "TensorType"
-            )
-    return False

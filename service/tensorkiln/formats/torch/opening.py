@@ -23,11 +23,13 @@ from tensorkiln.runtimes import torch as runtime
 from tensorkiln.runtimes.torch import OtherResults, TorchEngine
 from tensorkiln.tensors import DATATYPES, FREE, Signature, Tensors, TensorSpec
 
+# A smaller model loses more by waking threads than it gains from them.
+_SMALL_BYTES = 1 << 22
 _LAYERS = re.compile(r"\w+::_?(conv|lstm|gru|rnn_).*")
 
 
 def open_model(found: Found, context: Context) -> Original:
-    runtime.configure(context.cores)
+    runtime.configure(context.cores if found.path.stat().st_size > _SMALL_BYTES else 1)
     subject = (open_program if found.parsed == "program" else open_script)(found, context)
     ports = informed(subject.ports, context)
     layered = any(map(_LAYERS.fullmatch, subject.ops))

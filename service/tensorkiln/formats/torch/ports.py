@@ -19,6 +19,8 @@ class Port:
     optional: bool = False
     example: Array | None = None
     """What the model was traced or exported with."""
+    traced: bool = False
+    """The sizes of `example` are the intended ones, unless very different ones run too."""
     sample: Array | None = None
     default: Any = None
     entries: int | None = None
@@ -63,7 +65,7 @@ def _stated(port: Port, spec: TensorSpec) -> Port:
     example = port.example
     if example is not None:
         example = resized(example, {axis: n for axis, n in enumerate(shape) if n != FREE})
-    return replace(port, datatypes=(spec.datatype,), shape=shape, example=example)
+    return replace(port, datatypes=(spec.datatype,), shape=shape, example=example, traced=False)
 
 
 def _sampled(port: Port, array: Array) -> Port:

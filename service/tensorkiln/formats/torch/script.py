@@ -12,6 +12,7 @@ from tensorkiln.errors import InputsNeeded, InvalidModel, UnsupportedOp, listing
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.formats.torch import effects
 from tensorkiln.formats.torch.arguments import PYTHON_TYPES, Layout
+from tensorkiln.formats.torch.blockers import blocker_of
 from tensorkiln.formats.torch.inference_mode import settle_script
 from tensorkiln.formats.torch.read import read, refusing
 from tensorkiln.formats.torch.subject import Subject, float_type
@@ -57,9 +58,7 @@ def open_script(found: Found, context: Context) -> Subject:
         floats=floats,
         save=partial(torch.jit.save, module),
         declared_results=partial(_declared_results, schema.returns[0].type, graph, floats),
-        blocker="it raises an exception for some values, and an ONNX engine would answer instead"
-        if effects.checks_values(graph)
-        else None,
+        blocker=blocker_of(graph),
     )
 
 

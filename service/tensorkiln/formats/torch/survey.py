@@ -73,9 +73,13 @@ class Survey:
             for axis, size in enumerate(base[port.name].shape)
             if port.shape is None or port.shape[axis] == FREE
         }
+        traced = {port.name for port in ports if port.traced and port.sample is None}
         for axis, size in sizes.items():
             equal = [other for other in sizes if sizes[other] == size]
-            tries = itertools.product(_groups(axis, equal), (size + 1, size - 1, size * 2))
+            # Pooling lets a 28-pixel model take 29. Fixing the size allows batching.
+            far_only = axis[1] > 0 and axis[0] in traced
+            others = (size // 2, size * 2) if far_only else (size + 1, size - 1, size * 2)
+            tries = itertools.product(_groups(axis, equal), others)
             for group, new in () if axis in self._free else tries:
                 if new > 0 and self._resize(dict.fromkeys(group, new)):
                     self._name_tie(group)
@@ -93,8 +97,8 @@ class Survey:
             for name, array in base.items()
         }
         (name, axis), size = next(iter(sizes.items()))
-        rows, is_multiple = len(base[name]), size % max(base[name].shape[axis], 1) == 0
-        keeps_rows = axis > 0 and is_multiple and _has_rows(self.results[0], rows)
+        small, large = sorted((size, base[name].shape[axis]))
+        keeps_rows = axis > 0 and large >= 2 * small and _has_rows(self.results[0], len(base[name]))
 
         def spills_into_rows(results: Tensors) -> bool:
             return keeps_rows and not _has_rows(results, len(inputs[name]))
