@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +10,7 @@ import tensorflow as tf
 from tensorkiln.formats.original import Hints
 from tensorkiln.formats.tensorflow.freeze import tables_of
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
-from tensorkiln.tensors import FREE, Signature, Tensors
+from tensorkiln.tensors import FREE, Array, Signature, Tensors
 
 _MOST_SIZES = 8
 _MOST_KEYS = 64
@@ -19,7 +18,16 @@ _MOST_KEYS = 64
 
 def hints_of(engine: SessionEngine, signature: Signature) -> Hints:
     sizes = list(dict.fromkeys(size for size in _sizes_near_inputs(engine) if size and size > 1))
-    return Hints(likely_sizes=sizes[:_MOST_SIZES], examples=list(_known_keys(engine, signature)))
+    # Made-up inputs would only ever get a table's default.
+    known = [_some(keys) for keys, _ in tables_of(engine).values() if len(keys)]
+    examples = [_example(signature, keys) for keys in known]
+    return Hints(likely_sizes=sizes[:_MOST_SIZES], examples=examples + signed_examples(signature))
+
+
+def signed_examples(signature: Signature) -> list[Tensors]:
+    """TensorFlow and ONNX often part ways at negative integers, which are not made up otherwise."""
+    dtypes = dict.fromkeys(spec.dtype for spec in signature.required if spec.dtype.kind == "i")
+    return [_example(signature, np.array([-1, 2, -3, -7, 0], dtype)) for dtype in dtypes]
 
 
 def _sizes_near_inputs(engine: SessionEngine) -> Iterator[int | None]:
@@ -38,19 +46,21 @@ def _sizes_near_inputs(engine: SessionEngine) -> Iterator[int | None]:
         seen.update(readers)
 
 
-def _known_keys(engine: SessionEngine, signature: Signature) -> Iterator[Tensors]:
-    """Inputs that are found in the lookup tables. Made-up ones would only ever get the default."""
-    for keys, _ in tables_of(engine).values():
-        if not len(keys):
-            continue
-        chosen: Any = np.sort(keys)[:: math.ceil(len(keys) / _MOST_KEYS)]
-        if keys.dtype == object:
-            chosen = np.array([key.decode(errors="replace") for key in chosen], object)
-        example = {}
-        for spec in signature.required:
-            declared = (FREE,) if spec.shape is None else spec.shape
-            shape = [len(chosen) if size == FREE else size for size in declared[:1]]
-            shape += [2 if size == FREE else size for size in declared[1:]]
-            filler = np.array(["1"] if spec.datatype == "BYTES" else [1], spec.dtype)
-            example[spec.name] = np.resize(chosen if spec.dtype == keys.dtype else filler, shape)
-        yield example
+def _some(keys: Array) -> Array:
+    chosen = np.sort(keys)[:: math.ceil(len(keys) / _MOST_KEYS)]
+    if keys.dtype == object:
+        return np.array([key.decode(errors="replace") for key in chosen], object)
+    return chosen
+
+
+def _example(signature: Signature, values: Array) -> Tensors:
+    """Has `values` in each input of their type, and ones in masks and all others."""
+    example = {}
+    for spec in signature.required:
+        declared = (FREE,) if spec.shape is None else spec.shape
+        shape = [len(values) if size == FREE else size for size in declared[:1]]
+        shape += [2 if size == FREE else size for size in declared[1:]]
+        takes = spec.dtype == values.dtype and "mask" not in spec.name.lower()
+        one = np.array("1" if spec.datatype == "BYTES" else 1, spec.dtype)
+        example[spec.name] = np.resize(values if takes else one, shape)
+    return example

@@ -12,8 +12,9 @@ from tensorflow.lite.python import schema_py_generated as schema
 
 from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.original import Context, Conversion, Found, Original
+from tensorkiln.formats.original import Context, Conversion, Found, Hints, Original
 from tensorkiln.formats.tensorflow import effects, interface, to_onnx
+from tensorkiln.formats.tensorflow.hints import signed_examples
 from tensorkiln.formats.tensorflow.packing import pack_and_load
 from tensorkiln.runtimes.tensorflow import NAME
 from tensorkiln.runtimes.tensorflow.lite import LITE_FILE, SELECTION_FILE, Selection
@@ -52,16 +53,18 @@ def open_lite(found: Found, context: Context) -> Original:
         for each in (ends.inputs, ends.outputs)
     )
     convert = partial(to_onnx.from_lite, folder / LITE_FILE, feeds, fetches)
+    stated = interface.narrow(inputs, context.options.stated_inputs())
+    signature = Signature(inputs=stated, outputs=tuple(outputs))
+    obstacle = _obstacle(model, ends)
     return Original(
         runtime=NAME,
-        signature=Signature(
-            inputs=interface.narrow(inputs, context.options.stated_inputs()), outputs=tuple(outputs)
-        ),
+        signature=signature,
+        hints=Hints(examples=signed_examples(signature)),
         engine=engine,
         random=random,
         file=file,
-        # tf2onnx starts from the first subgraph.
-        conversions=[] if ends.subgraph else [Conversion("tf2onnx", convert)],
+        conversions=[] if obstacle else [Conversion("tf2onnx", convert)],
+        advice=obstacle,
         precision=precision,
     )
 
@@ -113,6 +116,16 @@ def _check_effects(model: Any, start: int) -> str | None:
             callees = {getattr(step.builtinOptions, option, index) for option in _CALLS}
             called += callees.difference(called)
     return random
+
+
+def _obstacle(model: Any, ends: Selection) -> str | None:
+    if ends.subgraph:
+        return "tf2onnx converts only the first signature of a Lite model"
+    # ONNX Runtime may agree on every input that is tried, and then round another the other way.
+    scales = (tensor.quantization for graph in model.subgraphs for tensor in graph.tensors or ())
+    if any(each is not None and each.scale is not None and len(each.scale) for each in scales):
+        return "Only Lite's own kernels round a quantized model exactly; a float one is compiled"
+    return None
 
 
 def _name(tensor: Any) -> str:

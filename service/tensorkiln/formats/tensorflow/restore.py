@@ -54,7 +54,7 @@ def _missed_variables(meta: Any) -> dict[str, int]:
     graph, functions = meta.graph_def, meta.object_graph_def.concrete_functions
     handles = {node.name for node in graph.node if node.op == "VarHandleOp"}
     handles -= nodes.by_name(nodes.needed_by([meta.saver_def.restore_op_name], graph.node)).keys()
-    missed = {}
+    missed: dict[str, int] = {}
     for node in graph.node:
         if "f" in node.attr and (name := node.attr["f"].func.name) in functions:
             bound = zip(
