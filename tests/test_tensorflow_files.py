@@ -32,7 +32,7 @@ def test_recorded_outputs(server, case):
     served = server.serve(model.read_bytes())
     assert served.engine["runtime"] == ("tensorflow" if case == "tf2_stringops" else "onnxruntime")
     with np.load(folder / "inputs.npz") as inputs, np.load(folder / "outputs.npz") as outputs:
-        assert_close(served.infer(dict(inputs)), dict(outputs))
+        assert_close(served.infer(dict(inputs)), dict(sorted(outputs.items())))
 
 
 def test_a_signature_whose_input_lies_within_the_graph(server):

@@ -1,10 +1,13 @@
 """GraphDefs and SavedModels."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from tensorkiln.errors import FormatNotInstalled
+from tensorkiln.formats.tensorflow import open_original, recognize
 from tests.networks import assert_close, floats
 from tests.tensorflow_models import constant, graph_def, node, placeholder, saved_model, tf, zipped
 
@@ -140,6 +143,15 @@ def test_loops_and_branches_are_kept_and_dropout_is_off(server, tmp_path):
         assert_close(served.infer({"x": x, "rounds": rounds}), {"y": infer(x, rounds).numpy()})
 
 
+def test_an_output_within_a_function(server, tmp_path):
+    root = tf.Module()
+    root.weight = tf.Variable(floats(3, 2))
+    classify = lambda x: tf.nn.softmax(tf.matmul(x, root.weight, name="logits"))  # noqa: E731
+    served = server.serve(saved_model(tmp_path, root, only=(classify, ROWS)), output="logits")
+    x = floats(2, 3)
+    assert_close(served.infer({"x": x}), {"logits": x @ root.weight.numpy()})
+
+
 def test_the_newest_version_folder_is_served(server, tmp_path):
     for version in (9, 10):
         add = lambda x, version=version: {"y": x + version}  # noqa: E731
@@ -211,3 +223,21 @@ def test_a_checkpoint_is_told_what_it_is(server, tmp_path):
     code, message = server.refusal(zipped(tmp_path))
     assert code == "unknown_format"
     assert "checkpoint" in message
+
+
+def test_damaged_variables(server, tmp_path):
+    root = tf.Module()
+    root.weight = tf.Variable(floats(3))
+    saved_model(tmp_path, root, only=(lambda x: x * root.weight, ROWS))
+    [data] = tmp_path.glob("variables/*.data-*")
+    data.unlink()
+    code, message = server.refusal(zipped(tmp_path))
+    assert code == "invalid_model"
+    assert f" {data.name}" in message
+
+
+def test_without_the_extra_the_install_command_is_given(tmp_path, monkeypatch):
+    (tmp_path / "graph").write_text("".join(DIAMOND))
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(FormatNotInstalled, match=r"pip install .*\[tensorflow\]"):
+        open_original(recognize({"graph": tmp_path / "graph"}), None)

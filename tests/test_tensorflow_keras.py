@@ -32,7 +32,7 @@ def test_a_sequential_takes_any_batch_and_serves_an_inner_layer(server, tmp_path
     assert served.engine["batching"]
     x = floats(2, 3)
     expected = {"hidden": hidden(x).numpy(), "score": model(x).numpy()}
-    assert_close(served.infer({model.inputs[0].name: x}), expected)
+    assert_close(served.infer({served.metadata()["inputs"][0]["name"]: x}), expected)
 
 
 def test_keys_name_the_tensors_and_dropout_is_off(server, tmp_path):

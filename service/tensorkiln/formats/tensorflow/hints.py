@@ -21,13 +21,7 @@ def hints_of(engine: SessionEngine, signature: Signature) -> Hints:
     # Made-up inputs would only ever get a table's default.
     known = [_some(keys) for keys, _ in tables_of(engine).values() if len(keys)]
     examples = [_example(signature, keys) for keys in known]
-    return Hints(likely_sizes=sizes[:_MOST_SIZES], examples=examples + signed_examples(signature))
-
-
-def signed_examples(signature: Signature) -> list[Tensors]:
-    """TensorFlow and ONNX often part ways at negative integers, which are not made up otherwise."""
-    dtypes = dict.fromkeys(spec.dtype for spec in signature.required if spec.dtype.kind == "i")
-    return [_example(signature, np.array([-1, 2, -3, -7, 0], dtype)) for dtype in dtypes]
+    return Hints(likely_sizes=sizes[:_MOST_SIZES], examples=examples)
 
 
 def _sizes_near_inputs(engine: SessionEngine) -> Iterator[int | None]:
@@ -54,13 +48,13 @@ def _some(keys: Array) -> Array:
 
 
 def _example(signature: Signature, values: Array) -> Tensors:
-    """Has `values` in each input of their type, and ones in masks and all others."""
+    """Has `values` in each input of their type, and ones in the others."""
     example = {}
     for spec in signature.required:
         declared = (FREE,) if spec.shape is None else spec.shape
         shape = [len(values) if size == FREE else size for size in declared[:1]]
         shape += [2 if size == FREE else size for size in declared[1:]]
-        takes = spec.dtype == values.dtype and "mask" not in spec.name.lower()
+        takes = spec.dtype == values.dtype
         one = np.array("1" if spec.datatype == "BYTES" else 1, spec.dtype)
         example[spec.name] = np.resize(values if takes else one, shape)
     return example

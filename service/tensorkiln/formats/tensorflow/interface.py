@@ -1,6 +1,5 @@
 """What a model takes and gives, for each of TensorFlow's formats."""
 
-import difflib
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -21,13 +20,6 @@ def choose_signature(names: Collection[str], asked: str | None) -> str:
     return name
 
 
-def no_such_output(name: str, own: Collection[str], inner: Collection[str] = ()) -> InvalidModel:
-    alike = difflib.get_close_matches(name, inner, n=5, cutoff=0.4)
-    return InvalidModel(
-        f"output={name!r} is no tensor of the model; try {listing(dict.fromkeys([*own, *alike]))}"
-    )
-
-
 def spec_of(name: str, dtype: Any, shape: Sequence[int | None] | None) -> TensorSpec:
     """`dtype` is TensorFlow's."""
     plain = dtype.is_numpy_compatible and not dtype.is_quantized
@@ -38,22 +30,3 @@ def spec_of(name: str, dtype: Any, shape: Sequence[int | None] | None) -> Tensor
         )
     sizes = None if shape is None else tuple(FREE if size is None else size for size in shape)
     return TensorSpec(name=name, datatype=DATATYPES[np.dtype(dtype.as_numpy_dtype)], shape=sizes)
-
-
-def narrow(own: Sequence[TensorSpec], stated: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
-    specs = {spec.name: spec for spec in own}
-    for spec in stated:
-        if spec.name not in specs:
-            raise InvalidModel(f"input={spec.name!r} is none of the inputs: {listing(specs)}")
-        declared = specs[spec.name]
-        assert spec.shape is not None
-        sizes = zip(spec.shape, declared.shape or spec.shape, strict=False)
-        shape = tuple(fixed if size == FREE else size for size, fixed in sizes)
-        fits = len(shape) == len(spec.shape) and declared.admits(shape)
-        if spec.datatype != declared.datatype or not fits:
-            raise InvalidModel(
-                f"input={spec.name!r} says {spec}, but the model declares {declared}; "
-                "input= can only narrow that"
-            )
-        specs[spec.name] = declared.model_copy(update={"shape": shape})
-    return tuple(specs.values())

@@ -15,10 +15,11 @@ import tensorflow as tf
 from tensorkiln.documents import Options
 from tensorkiln.errors import CompileError, InvalidModel
 from tensorkiln.formats.original import Context, Found, Original, require
+from tensorkiln.formats.stated import no_such_output
 from tensorkiln.formats.tensorflow import interface, keras_checks, read
 from tensorkiln.formats.tensorflow.packing import pack
 from tensorkiln.formats.tensorflow.program import Program, open_program
-from tensorkiln.runtimes.tensorflow.values import explain
+from tensorkiln.runtimes.tensorflow.values import explain, first_cause
 
 _MEMBERS = r"config\.json|metadata\.json|model\.weights\.(h5|npz)|assets(/(?!\.\.)[^/]+)+"
 _UNKNOWN = (
@@ -85,7 +86,7 @@ def _ends(model: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]
     inner = _named(_all_tensors(model.outputs), None) if options.output else {}
     for name in options.output:
         if name not in outputs and name not in inner:
-            raise interface.no_such_output(name, outputs, inner)
+            raise no_such_output(name, outputs, inner)
     return inputs, {name: (inner | outputs)[name] for name in options.output or outputs}
 
 
@@ -152,10 +153,7 @@ def _refusing() -> Iterator[None]:
         raise
     # Keras reports a bad file with whatever exception its code runs into.
     except Exception as error:
-        # The outer errors quote the whole config.
-        root: BaseException = error
-        while cause := root.__cause__ or (None if root.__suppress_context__ else root.__context__):
-            root = cause
+        root = first_cause(error)
         if unknown := re.search(_UNKNOWN, str(root)):
             raise keras_checks.foreign(unknown[1].rstrip(".")) from None
         raise InvalidModel(f"Keras cannot load the model: {explain(root)}") from None

@@ -12,9 +12,9 @@ from tensorflow.lite.python import schema_py_generated as schema
 
 from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.original import Context, Conversion, Found, Hints, Original
+from tensorkiln.formats.original import Context, Conversion, Found, Original
+from tensorkiln.formats.stated import narrow, no_such_output
 from tensorkiln.formats.tensorflow import effects, interface, to_onnx
-from tensorkiln.formats.tensorflow.hints import signed_examples
 from tensorkiln.formats.tensorflow.packing import pack_and_load
 from tensorkiln.runtimes.tensorflow import NAME
 from tensorkiln.runtimes.tensorflow.lite import LITE_FILE, SELECTION_FILE, Selection
@@ -53,13 +53,12 @@ def open_lite(found: Found, context: Context) -> Original:
         for each in (ends.inputs, ends.outputs)
     )
     convert = partial(to_onnx.from_lite, folder / LITE_FILE, feeds, fetches)
-    stated = interface.narrow(inputs, context.options.stated_inputs())
+    stated = narrow(inputs, context.options.stated_inputs())
     signature = Signature(inputs=stated, outputs=tuple(outputs))
     obstacle = _obstacle(model, ends)
     return Original(
         runtime=NAME,
         signature=signature,
-        hints=Hints(examples=signed_examples(signature)),
         engine=engine,
         random=random,
         file=file,
@@ -89,7 +88,7 @@ def _select(model: Any, options: Options) -> Selection:
         )
     for name in options.output:
         if name not in outputs:
-            raise interface.no_such_output(name, outputs)
+            raise no_such_output(name, outputs)
     return Selection(subgraph, inputs, {name: outputs[name] for name in options.output or outputs})
 
 

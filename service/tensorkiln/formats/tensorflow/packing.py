@@ -3,6 +3,8 @@
 import re
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import tensorflow as tf
@@ -11,7 +13,7 @@ from tensorkiln.errors import InvalidModel, UnsupportedOp
 from tensorkiln.formats.original import Context
 from tensorkiln.runtimes.engine import Engine, load_on_framework
 from tensorkiln.runtimes.tensorflow import NAME
-from tensorkiln.runtimes.tensorflow.values import explain
+from tensorkiln.runtimes.tensorflow.values import explain, first_cause
 
 _NO_KERNEL = (
     r"No (registered .* )?OpKernel|unresolved custom op|Select TensorFlow op|builtin opcode"
@@ -29,14 +31,17 @@ def pack_and_load(folder: Path, context: Context) -> tuple[Path, Engine]:
     files = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*"))}
     file = pack(files, context.folder / "original.zip")
     scratch = Path(tempfile.mkdtemp(dir=context.folder))
-    try:
+    with refusing_bad_graphs():
         return file, load_on_framework(NAME, file, "cpu", context.cores, scratch)
+
+
+@contextmanager
+def refusing_bad_graphs() -> Iterator[None]:
+    try:
+        yield
     except tf.errors.ResourceExhaustedError as error:
         raise MemoryError from error
     except (tf.errors.OpError, ValueError, TypeError, KeyError, RuntimeError) as error:
-        # A failed restore comes wrapped in general advice about checkpoints.
-        cause = explain(
-            error.__context__ if "Restoring from" in str(error) and error.__context__ else error
-        )
+        cause = explain(first_cause(error))
         kind = UnsupportedOp if re.search(_NO_KERNEL, cause) else InvalidModel
         raise kind(f"TensorFlow cannot load the model: {cause}") from None

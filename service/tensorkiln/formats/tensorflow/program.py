@@ -16,6 +16,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tensorkiln.errors import InvalidModel, listing
 from tensorkiln.formats.original import Context, Conversion, Original
+from tensorkiln.formats.stated import narrow, no_such_output
 from tensorkiln.formats.tensorflow import dropout, effects, interface, nodes, to_onnx, validate
 from tensorkiln.formats.tensorflow.hints import hints_of
 from tensorkiln.formats.tensorflow.packing import pack_and_load
@@ -53,7 +54,7 @@ def open_program(program: Program, context: Context) -> Original:
         if node.op == "Placeholder" and node not in placeholders.values()
     }
     declared = [_input_spec(name, node, graph) for name, node in placeholders.items()]
-    inputs = interface.narrow(declared, context.options.stated_inputs())
+    inputs = narrow(declared, context.options.stated_inputs())
     for spec in inputs:
         shape = tf.TensorShape(spec.shape and [None if n == FREE else n for n in spec.shape])
         placeholders[spec.name].attr["shape"].shape.CopyFrom(shape.as_proto())
@@ -99,7 +100,7 @@ def _choose_outputs(program: Program, names: list[str]) -> dict[str, str]:
     for name in names:
         is_inner = re.fullmatch(r"[^:^]+(:\d{1,9})?", name) and nodes.producer(name) in inner
         if name not in own and not is_inner:
-            raise interface.no_such_output(name, own, inner)
+            raise no_such_output(name, own, inner)
     if not (names or own):
         raise InvalidModel("the signature has no outputs; choose some with output=")
     return {name: nodes.tensor_name(own.get(name, name)) for name in names or own}

@@ -4,6 +4,7 @@ Its graph restores one set of variables and computes with another. `tf.saved_mod
 notice, because it goes by the graph of objects, which binds each function to the right values.
 """
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,7 @@ def with_full_restore(meta: Any, folder: Path) -> Any:
         return meta
     keys = _checkpoint_keys(folder)
     named = nodes.by_name(meta.graph_def.node)
-    mended = type(meta)()
-    mended.CopyFrom(meta)
+    mended = copy.copy(meta)
 
     def add(name: str, op: str, *inputs: str, **attributes: Any) -> str:
         mended.graph_def.node.add(name=name, op=op, input=inputs, attr=attributes)

@@ -1,16 +1,24 @@
 """A SavedModel, of TensorFlow 1 or 2."""
 
+import copy
+from dataclasses import replace
 from typing import Any
+
+from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 
 from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel, UnsupportedOp
 from tensorkiln.formats.original import Context, Found, Original
+from tensorkiln.formats.stated import no_such_output
 from tensorkiln.formats.tensorflow import effects, read, validate
 from tensorkiln.formats.tensorflow.frozen import infer_ends
+from tensorkiln.formats.tensorflow.inline import inlined
 from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE, choose_signature
-from tensorkiln.formats.tensorflow.nodes import producer
+from tensorkiln.formats.tensorflow.nodes import by_name, needed_by, producer
+from tensorkiln.formats.tensorflow.packing import refusing_bad_graphs
 from tensorkiln.formats.tensorflow.program import Program, open_program
 from tensorkiln.formats.tensorflow.restore import with_full_restore
+from tensorkiln.formats.tensorflow.startup import startup_of
 
 
 def open_saved_model(found: Found, context: Context) -> Original:
@@ -18,7 +26,30 @@ def open_saved_model(found: Found, context: Context) -> Original:
     validate.check_structure(meta.graph_def)
     inputs, outputs = _ends(meta, context.options)
     folder = read.lay_out(found, context.folder)
-    return open_program(Program(with_full_restore(meta, folder), folder, inputs, outputs), context)
+    program = Program(with_full_restore(meta, folder), folder, inputs, outputs)
+    known = {*outputs, *by_name(meta.graph_def.node)}
+    if inner := [name for name in context.options.output if not {name, producer(name)} & known]:
+        program = _with_inner_outputs(program, inner)
+    return open_program(program, context)
+
+
+def _with_inner_outputs(program: Program, names: list[str]) -> Program:
+    """Reach into the signature's functions, for nodes that go by their names there."""
+    results = [info.name for info in program.outputs.values()]
+    ends = [info.name for info in program.inputs.values()] + results
+    meta = copy.copy(program.meta)
+    with refusing_bad_graphs():
+        graph = inlined(meta.graph_def, ends + startup_of(meta, program.folder).roots)
+    meta.graph_def.CopyFrom(graph)
+    inner = [node.name for node in needed_by(results, graph.node)]
+    outputs = dict(program.outputs)
+    for name in names:
+        node, colon, index = name.partition(":")
+        found = [each for each in inner if f"/{each}".endswith(f"/{node}")]
+        if len(found) != 1:
+            raise no_such_output(name, [*program.outputs, *found], inner)
+        outputs[name] = TensorInfo(name=found[0] + colon + index)
+    return replace(program, meta=meta, outputs=outputs)
 
 
 def _ends(meta: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,6 +1,8 @@
 """Conversion by tf2onnx."""
 
+import traceback
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from tensorkiln.formats.original import Unconvertible
 from tensorkiln.formats.tensorflow.freeze import freeze, tables_of
 from tensorkiln.formats.tensorflow.handlers import HANDLERS
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
+from tensorkiln.runtimes.tensorflow.values import explain
 from tensorkiln.tensors import Signature, Tensors
 
 _OPSET = 18
@@ -56,7 +59,19 @@ def _convert(
             f"ONNX cannot give the name {listing(shared)} to an input and an output"
         )
 
-    def attempt(skip_failing_passes: bool) -> Any:
+    translate = partial(_translate, graph, inputs, outputs, **more)
+    converted = translate()
+    try:
+        converted = optimizer.optimize_graph(converted, catch_errors=False)
+    except Exception:
+        # Now skip the pass that fails, at the price of copying all the weights before each one.
+        converted = optimizer.optimize_graph(translate(), catch_errors=True)
+    onnx.save(converted.make_model(""), folder / MODEL_FILE)
+    return folder / MODEL_FILE
+
+
+def _translate(graph: Any, inputs: dict[str, str], outputs: dict[str, str], **more: Any) -> Any:
+    try:
         converted = tfonnx.process_tf_graph(
             graph,
             opset=_OPSET,
@@ -66,20 +81,17 @@ def _convert(
             custom_op_handlers=HANDLERS,
             **more,
         )
-        # tf2onnx only logs an op that it does not know, and leaves it in.
-        if unknown := sorted(set(_unconverted(converted))):
-            raise Unconvertible(f"there is no conversion for the op {listing(unknown)}")
-        try:
-            return optimizer.optimize_graph(converted, skip_failing_passes).make_model("")
-        except Exception:
-            if skip_failing_passes:
-                raise
-            return None
-
-    # To be able to skip a pass, tf2onnx copies all the weights before each one.
-    model = attempt(skip_failing_passes=False) or attempt(skip_failing_passes=True)
-    onnx.save(model, folder / MODEL_FILE)
-    return folder / MODEL_FILE
+    except Exception as error:
+        # Its errors do not say which op it was at, but its stack does.
+        seen: Any = (
+            frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        op = next((f" at the op {node.type!r}" for node in seen if hasattr(node, "type")), "")
+        raise Unconvertible(f"it fails{op}: {explain(error)}") from None
+    # It only logs an op that it does not know, and leaves it in.
+    if unknown := sorted(set(_unconverted(converted))):
+        raise Unconvertible(f"there is no conversion for the op {listing(unknown)}")
+    return converted
 
 
 def _unconverted(graph: Any) -> Iterator[str]:

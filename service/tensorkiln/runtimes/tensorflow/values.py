@@ -21,10 +21,18 @@ def to_array(name: str, value: Any) -> Array:
         raise InferenceFailed(f"the output {name!r} holds bytes that are not UTF-8 text") from None
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """TensorFlow and Keras wrap an error in general advice, or in a model's whole config."""
+    while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+        error = cause
+    return error
+
+
 def explain(error: BaseException) -> str:
     """The message, without stack traces, markup and the folders of files."""
     text = str(getattr(error, "message", error))
-    text = re.sub(r"(?s)Detected at node .*?\nNode: |Original stack trace.*|\x1b\[\d+m", "", text)
+    text = re.sub(r"(?s)Detected at node .*?\nNode: \S+|Original stack trace.*", "", text)
+    text = re.sub(r"Graph execution error:|\x1b\[\d+m", "", text)
     text = re.sub(r"\{\{function_node \S+\}\}|(?<![\w.}/-])/(?:[^\s/'\"]+/)+", "", text)
     text = re.sub(r"(?:\[\[)?\{\{node (\S+)\}\}(?:\]\])?", r"(node '\1')", text)
     return " ".join(text.split())[:600] or type(error).__name__
