@@ -148,6 +148,16 @@ def test_an_attention_mask_must_have_its_rows_on_the_batch_axis(server, shape, m
     )
 
 
+def test_a_model_of_any_rank_is_merged_only_at_the_rank_that_was_proven(server):
+    proto = model("(float[] x) => (float[] y) { y = Softmax(x) }")
+    served = server.serve(proto)
+    assert served.engine["batching"]
+    requests = [{"x": floats(*shape, seed=seed)} for seed in range(8) for shape in ([3], [2, 3])]
+    for _ in range(3):
+        for inputs, outputs in zip(requests, all_at_once(server, served, requests), strict=True):
+            assert_close(outputs, reference(proto, inputs))
+
+
 def test_batching_option(server):
     assert server.serve(mlp()).engine["batching"]
     assert not server.serve(mlp(), batching="off").engine["batching"]

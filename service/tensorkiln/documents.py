@@ -26,6 +26,9 @@ MODEL_FILE, WEIGHTS_FILE, WARMUP_FILE = "model.onnx", "weights.bin", "warmup.npz
 # Stands in for the first two where a model runs on its own framework.
 ORIGINAL_FILE = "original.bin"
 
+# Of an input that takes any rank, only matrices are batched.
+MERGED_RANK = 2
+
 
 def check_name(name: str) -> str:
     if name == "stats":

@@ -4,15 +4,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.rows import Coupled, prove_independent
 from tensorkiln.compiler.trial import Case, Trials
-from tensorkiln.documents import Options
+from tensorkiln.documents import MERGED_RANK, Options
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.runtimes.engine import Engine
-from tensorkiln.tensors import DATATYPES, FLOATS, Array, Tensors
+from tensorkiln.tensors import DATATYPES, FLOATS, FREE, Array, Signature, Tensors
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ def decide(imported: Imported, trials: Trials, engine: Engine, options: Options)
     if trials.unverifiable:
         return Verdict(False, trials.unverifiable)
     try:
-        aligned = _prove(imported)
-        required = {spec.name for spec in imported.signature.required}
-        check_by_running(engine, [case for case in trials.cases if case.inputs.keys() == required])
+        signature = _at_one_rank(imported.signature)
+        aligned = _prove(imported.model, signature)
+        check_by_running(engine, [case for case in trials.cases if _fits(case, signature)])
     except Coupled as reason:
         return Verdict(False, str(reason))
     return Verdict(
@@ -38,13 +39,27 @@ def decide(imported: Imported, trials: Trials, engine: Engine, options: Options)
     )
 
 
-def _prove(imported: Imported) -> bool:
+def _at_one_rank(signature: Signature) -> Signature:
+    """A proof needs ranks. Where any is allowed it is made for the rank that gets merged."""
+    matrix = {"shape": (FREE,) * MERGED_RANK}
+    inputs = (s.model_copy(update=matrix) if s.shape is None else s for s in signature.inputs)
+    return Signature(inputs=tuple(inputs), outputs=signature.outputs)
+
+
+def _prove(model: onnx.ModelProto, signature: Signature) -> bool:
     """Return whether the proof had to assume that the inputs are aligned."""
     with suppress(Coupled):
-        prove_independent(imported.model, imported.signature, aligned=False)
+        prove_independent(model, signature, aligned=False)
         return False
-    prove_independent(imported.model, imported.signature, aligned=True)
+    prove_independent(model, signature, aligned=True)
     return True
+
+
+def _fits(case: Case, signature: Signature) -> bool:
+    specs = {spec.name: spec for spec in signature.required}
+    return case.inputs.keys() == specs.keys() and all(
+        specs[name].admits(array.shape) for name, array in case.inputs.items()
+    )
 
 
 def check_by_running(engine: Engine, cases: list[Case]) -> None:

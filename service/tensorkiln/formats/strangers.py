@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorkiln.errors import UnknownFormat, listing
 from tensorkiln.formats.unpack import Upload, head_of
 
-_EXPORT = "export the model to ONNX and upload that"
+_EXPORT = "save the whole model as ONNX, TorchScript, .pt2, SavedModel or .keras and upload that"
 _WEIGHTS = f"which holds weights but no graph; {_EXPORT}"
 
 _BY_CONTENT = {
@@ -21,8 +21,6 @@ _BY_CONTENT = {
     rb"GGUF": f"a GGUF file, {_WEIGHTS}",
     rb"\x93NUMPY": f"a NumPy array, {_WEIGHTS}",
     rb"\x80[\x02-\x05][\x8a\x95c\]}(]": f"a Python pickle, such as PyTorch weights; {_EXPORT}",
-    rb"\x89HDF": f"an HDF5 file, such as a Keras model or its weights; {_EXPORT}",
-    rb".{4}TFL3": f"a TensorFlow Lite model; {_EXPORT}",
     rb".{4}ORTM": "in ONNX Runtime's own .ort format; upload the .onnx file that it was made from",
     rb"\x1f\x8b": "gzipped, but not a whole tar archive; unpack it and upload the model",
     rb"7z\xbc\xaf|Rar!|\xfd7zXZ|BZh|\x28\xb5\x2f\xfd": "in a kind of archive that is not read; "
@@ -30,10 +28,9 @@ _BY_CONTENT = {
     rb"\xff\xfe[ -~\r\n]\0|\xfe\xff\0[ -~\r\n]": "UTF-16 text; save it as UTF-8",
 }
 _BY_MEMBER = {
-    "constants.pkl": f"a TorchScript archive; {_EXPORT}",
+    "constants.pkl": "an unpacked TorchScript archive; upload the file that torch.jit.save wrote",
     "data.pkl": f"a PyTorch checkpoint, {_WEIGHTS}",
-    "saved_model.pb": f"a TensorFlow SavedModel; {_EXPORT}",
-    "model.weights.h5": f"a Keras model; {_EXPORT}",
+    "saved_model.pb": "a TensorFlow SavedModel whose saved_model.pb is damaged or empty",
 }
 
 
@@ -51,10 +48,10 @@ def refusal(upload: Upload) -> UnknownFormat:
         if found := identify(path):
             return UnknownFormat(f"{repr(name) if len(upload) > 1 else 'the upload'} is {found}")
     if len(upload) != 1:
-        return UnknownFormat(f"no file in the upload is an ONNX model; it holds {listing(upload)}")
+        return UnknownFormat(f"no file in the upload is a model; it holds {listing(upload)}")
     [path] = upload.values()
     return UnknownFormat(
-        f"the upload is not an ONNX model; it starts with {head_of(path)[:48]!r}. If it is a bare "
-        "weights file (external data), send it together with its graph, as a second 'model' part "
-        "or in one archive"
+        f"the upload is not a model of a known format; it starts with {head_of(path)[:48]!r}. "
+        "If it is a bare weights file (external data), send it together with its graph, as a "
+        "second 'model' part or in one archive"
     )

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorkiln.documents import EngineInfo
+from tensorkiln.documents import MERGED_RANK, EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.engine import Engine
 from tensorkiln.tensors import FREE, Shape, Signature, Tensors
@@ -78,6 +78,7 @@ class Batcher:
         self.info, self.signature = info, signature
         self._engine = engine
         self._required = {spec.name for spec in signature.required}
+        self._any_rank = {spec.name for spec in signature.required if spec.shape is None}
         self._places: dict[Shapes, tuple[Lane, int]] = {}
         self._merging: dict[Shapes, Lane] = {}
 
@@ -105,6 +106,7 @@ class Batcher:
         return (
             self.info.batching
             and {name for name, _ in shapes} == self._required
+            and all(len(shape) == MERGED_RANK for name, shape in shapes if name in self._any_rank)
             and len({shape[0] for _, shape in shapes}) == 1
             and all(0 not in shape for _, shape in shapes)
             and (not self.info.batching_aligned or self._is_aligned(dict(shapes)))
@@ -114,7 +116,7 @@ class Batcher:
         free = {
             (axis, shapes[spec.name][axis])
             for spec in self.signature.required
-            for axis, size in enumerate(spec.shape or ())
+            for axis, size in enumerate(spec.shape or (FREE,) * MERGED_RANK)
             if size == FREE
         }
         return len(free) == len(dict(free))
