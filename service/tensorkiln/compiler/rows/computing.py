@@ -36,6 +36,13 @@ def layer_norm(step: Step) -> list[Fact]:
     return [normalized, *(placed(step, row_axis(normalized))[1:] if step.output_count > 1 else ())]
 
 
+def batch_norm(step: Step) -> list[Fact]:
+    """Outside training it is elementwise, with statistics that run along the second axis."""
+    data, *statistics = step.inputs
+    trailing = (ONE,) * (data.rank - 2)
+    return reshaped(step, broadcast([data.sizes, *(each.sizes + trailing for each in statistics)]))
+
+
 def batch_first(step: Step) -> list[Fact]:
     """Ops that are defined on [N, ...], one example at a time."""
     if any(fact.axis for fact in step.inputs) or step.inputs[0].rank < 2:

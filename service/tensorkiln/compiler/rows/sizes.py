@@ -139,7 +139,9 @@ def _fill(step: Step, _: Array) -> Array:
 
 
 def _product(step: Step, values: Array, *_: Array) -> Any:
-    if values.ndim != 1 or step.attribute("noop_with_empty_axes"):
+    if values.ndim != 1 or (
+        step.attribute("noop_with_empty_axes") and not step.argument("axes", 1)
+    ):
         raise _Unknown
     total = np.frompyfunc(_multiply, 2, 1).reduce(values, initial=ONE)
     return [total] if step.attribute("keepdims", 1) else total
