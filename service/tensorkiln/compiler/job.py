@@ -16,6 +16,7 @@ PORTABLE_FOLDER, ENGINE_FOLDER = "portable", "engine"
 IMPORT_ARTEFACTS, BUILD_ARTEFACTS = "import-artefacts", "build-artefacts"
 
 _MOST_CRASHES = 8
+_DISPENSABLE = ("inspect", "trial", "convert", "profile", "batching")
 
 
 class Task(BaseModel):
@@ -32,7 +33,7 @@ class Task(BaseModel):
         """A crash may be down to made-up inputs, a converter or an optimizer, not the model."""
         if stage in ("optimize", "verify"):
             return len(self.crashed) < _MOST_CRASHES
-        return stage in ("inspect", "trial", "convert", "batching") and stage not in self.crashed
+        return stage in _DISPENSABLE and stage not in self.crashed
 
 
 class Outcome(BaseModel):

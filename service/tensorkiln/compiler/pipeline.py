@@ -21,7 +21,7 @@ from tensorkiln.errors import CompileError, DeviceUnavailable, InvalidModel, Uns
 from tensorkiln.formats.detect import detect
 from tensorkiln.formats.onnx import walk, weights
 from tensorkiln.formats.onnx.imported import Imported
-from tensorkiln.formats.original import Context, Original
+from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.report import Candidate, Report, Stage
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.confined import UNCONFINED
@@ -44,13 +44,17 @@ class Compilation:
         task = self._task
         if task.device == "cuda":
             _require_gpu()
-        original, context = self._open()
+        found, original, context = self._open()
 
         with self._stage("trial"):
             samples = split_samples(context.samples, original.signature) if context.samples else []
             trials = run_trials(original, samples, generate="trial" not in task.crashed)
 
         imported = original.imported
+        if imported is None and "inspect" not in task.crashed:
+            with self._stage("inspect"):
+                artefacts = self._make(job.IMPORT_ARTEFACTS)
+                pictures.record_source_types(found, context, original.loaded, trials, artefacts)
         if "convert" in task.crashed:
             crash = Candidate(name="conversion", runtime=ort.NAME, precision=original.precision)
             self.report.candidates.append(crash.model_copy(update={"rejected": "it crashed"}))
@@ -85,7 +89,7 @@ class Compilation:
     def blame(self, error: CompileError) -> None:
         pictures.mark_culprits(error, self._make(job.IMPORT_ARTEFACTS))
 
-    def _open(self) -> tuple[Original, Context]:
+    def _open(self) -> tuple[Found, Original, Context]:
         task = self._task
         with self._stage("import"):
             unpacked = self._folder / "unpacked"
@@ -106,7 +110,7 @@ class Compilation:
                 dropped = state.record_state(found, checkpoint, context, artefacts)
                 self.report.training_bytes_dropped = dropped
         with self._stage("validate"):
-            return open_original(found, context), context
+            return found, open_original(found, context), context
 
     def _build(self, imported: Imported, trials: Trials) -> EngineInfo:
         task = self._task
@@ -121,7 +125,14 @@ class Compilation:
         precision = _precision_of(imported.model)
         artefacts = self._make(job.BUILD_ARTEFACTS)
         optimizer = Optimizer(
-            imported, trials, task.device, precision, self.report, artefacts, self._stage
+            imported,
+            trials,
+            task.device,
+            precision,
+            self.report,
+            artefacts,
+            self._stage,
+            task.crashed,
         )
         # Each crash of the optimizer costs one rung of its ladder.
         names = [optimization.name for optimization in LADDER]

@@ -91,6 +91,8 @@ class Original:
     # For the frameworks.
     file: Path | None = None
     """What `load_on_framework` made `engine` from, on the CPU. The fallback serves it."""
+    loaded: Any = None
+    """The format's own object, from which the source graph learns what the file does not say."""
     conversions: Sequence[Conversion] = ()
     """Tried in order, until one gives the original's answers."""
     advice: str | None = None

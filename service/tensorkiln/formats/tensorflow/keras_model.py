@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ def open_keras(found: Found, context: Context) -> Original:
     ends = meta.signature_def[interface.DEFAULT_SIGNATURE]
     feeds = {name: ends.inputs[f"input_{index}"] for index, name in enumerate(inputs)}
     fetches = {name: ends.outputs[f"output_{index}"] for index, name in enumerate(outputs)}
-    return open_program(Program(meta, folder, feeds, fetches), context)
+    return replace(open_program(Program(meta, folder, feeds, fetches), context), loaded=model)
 
 
 def _restore_file(found: Found, scratch: Path) -> tuple[Path, str]:

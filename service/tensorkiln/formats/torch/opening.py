@@ -76,6 +76,7 @@ def open_model(found: Found, context: Context) -> Original:
         ),
         random=random,
         file=save(),
+        loaded=engine,
         conversions=[_unless(blocker, conversion) for conversion in conversions],
         advice=None if random else _advice(survey),
         precision=subject.floats.lower(),
