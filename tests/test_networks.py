@@ -100,6 +100,21 @@ def test_sklearn_export_with_zip_map(server, classifier):
     assert served.engine["batching"], served.engine
 
 
+@pytest.mark.parametrize("bits", [34, 62])
+def test_wide_integers_that_the_runtime_alone_gets_wrong(server, bits):
+    graph = """(int64[N, 37] x, int64[N, 37] z) => (int64[] a, int64[] b, int64[] c, int64[] d,
+                                                    int64[] e, int64[] f, int64[] g) {
+        a = Max(x, z, five) b = Min(x, z) c = Clip(x, five) d = Sign(x)
+        e = ReduceMax <keepdims = 0> (x, axis) f = ReduceMin(x, axis) g = ReduceSum(x, axis)
+    }"""
+    served = server.serve(model(graph, five=np.int64(5), axis=[1]))
+    x, z = np.random.default_rng(0).integers(-(2**bits), 2**bits, (2, 40, 37))
+    expected = [np.maximum(x, z).clip(5), np.minimum(x, z), x.clip(5), np.sign(x), x.max(1)]
+    expected += [x.min(1, keepdims=True), x.sum(1, keepdims=True)]
+    assert_close(served.infer({"x": x, "z": z}), dict(zip("abcdefg", expected, strict=True)))
+    assert served.engine["batching"]
+
+
 def test_minilm_through_the_stock_triton_client(server, minilm):
     with minilm.open("rb") as file:
         served = server.serve(file)

@@ -44,6 +44,8 @@ class TensorSpec(BaseModel, frozen=True):
     optional: bool = False
     unused: bool = False
     """No served output needs this input, so it is accepted and dropped."""
+    natural: bool = False
+    """Ids that the original refuses below 0, where an ONNX engine would count from the end."""
     labels: tuple[str, ...] | tuple[int, ...] | None = None
     """The class of each column, where the model names them."""
 

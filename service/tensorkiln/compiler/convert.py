@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import onnx
 from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.trial import Trials
 from tensorkiln.documents import Options
+from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx import walk
 from tensorkiln.formats.onnx.imported import Imported, import_onnx
 from tensorkiln.formats.original import Context, Conversion, Original, Unconvertible
@@ -32,6 +34,7 @@ def convert(
             results = [imported.reference.run(case.inputs, spread=True) for case in cases]
             difference = worst_difference(results, [case.outputs for case in cases])
             if difference.acceptable:
+                _require_refusals(imported, [_without(each, unused) for each in trials.refused])
                 trials.signature, trials.cases = signature, cases
                 return replace(imported, signature=signature)
             candidate.error = difference.error if math.isfinite(difference.error) else None
@@ -41,6 +44,14 @@ def convert(
             candidate.rejected = ort.explain(error) or type(error).__name__
         report.candidates.append(candidate)
     return None
+
+
+def _require_refusals(imported: Imported, refused: list[Tensors]) -> None:
+    for inputs in refused:
+        with suppress(InferenceFailed):
+            imported.reference.run(inputs, spread=True)
+            shapes = ", ".join(str(list(array.shape)) for array in inputs.values())
+            raise Unconvertible(f"the converted model answers for {shapes}, unlike the original")
 
 
 def _import(conversion: Conversion, trials: Trials, context: Context) -> Imported:

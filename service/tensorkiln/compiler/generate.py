@@ -18,7 +18,9 @@ MASK_KINDS: tuple[Kind, ...] = ("left padding", "right padding", "holes")
 _MOST_ELEMENTS = 2**20
 # An input with no more elements than this may be a shape, a count or a scale, rather than data.
 _FEW_ELEMENTS = 32
-_WIDE_BITS = 12
+# Past 32 bits, as timestamps and hashed ids are: exporters take some integer ops through floats.
+_WIDE_BITS = 34
+_SCALES = {"large": 8, "wide": 32}
 # What image, text and speech models tend to insist on when they declare a size free.
 _USUAL_LENGTHS = (32, 64, 224, 512)
 _WORDS = np.array(["1", "0", "7", "42", "the", "Quick fox", "naïve café", "東京", ""], object)
@@ -112,7 +114,7 @@ class Generator:
         elif spec.datatype in FLOATS and kind == "negative":
             values = -2 * random.random(shape)
         elif spec.datatype in FLOATS:
-            values = random.normal(scale=8 if kind == "large" else 1, size=shape)
+            values = random.normal(scale=_SCALES.get(kind, 1), size=shape)
         elif spec.name in self._table_sizes and kind != "unit":
             most = 2 if spec.datatype == "BOOL" else np.iinfo(spec.dtype).max
             values = random.integers(min(self._table_sizes[spec.name], most), size=shape)

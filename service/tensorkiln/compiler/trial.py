@@ -25,6 +25,8 @@ _PLAN: tuple[tuple[int, int, tuple[Kind, ...]], ...] = (
 _MILD_KINDS: tuple[Kind, ...] = ("unit", "ones", "zeros")
 
 _MANY_ROWS, _SMALL_ROW = 129, 64
+# A length past most models' limits, tried only on those that are quick.
+_LONG, _QUICK_SECONDS = 1100, 0.05
 
 _SAMPLES_SECONDS = 10
 _SEARCH_SECONDS = 10
@@ -46,6 +48,8 @@ class Trials:
     """The original's, corrected by what was seen."""
     cases: list[Case] = field(default_factory=list)
     """The first also serves to warm engines up."""
+    refused: list[Tensors] = field(default_factory=list)
+    """Well-formed inputs that the original does not answer, so a conversion must not either."""
     samples: int = 0
     slowest: float = 0
     failure: str = "no shape was small enough to try"
@@ -70,8 +74,12 @@ def run_trials(original: Original, samples: list[Tensors], *, generate: bool) ->
     if generate:
         runner.run_generated()
     runner.run_samples(samples)
+    inputs = original.signature.inputs
     if generate and trials.cases:
         runner.run_overrides()
+        if original.imported is None:
+            runner.run_long()
+            inputs = tuple(map(runner.with_bounds, inputs))
     original.check_state()
 
     if not generate:
@@ -85,7 +93,7 @@ def run_trials(original: Original, samples: list[Tensors], *, generate: bool) ->
     elif original.imported is None:
         _require_same_answer_twice(original, trials.cases[0])
     outputs = tuple(_as_seen(spec, trials.cases) for spec in original.signature.outputs)
-    trials.signature = Signature(inputs=original.signature.inputs, outputs=outputs)
+    trials.signature = Signature(inputs=inputs, outputs=outputs)
     return trials
 
 
@@ -114,11 +122,11 @@ class _Runner:
                 settings = {n: a for n, a in example.items() if not a.ndim and a.dtype.kind == "i"}
                 for kind in ("normal", "unit", *masks):
                     self._try(kind, example | generator.fill(layout, kind) | settings)
-        if generator.has_numbers and self.trials.cases:
+        if self.trials.cases and (generator.has_numbers or not self._original.imported):
             self._run_many_rows()
 
     def _run_many_rows(self) -> None:
-        """A few rows of a few integers are too few values to tell two computations apart."""
+        """A few rows of a few numbers are too few values to tell two computations apart."""
         first, specs = self.trials.cases[0].inputs, self._original.signature.required
         layout = {spec.name: first[spec.name].shape for spec in specs}
         if all(math.prod(shape[1:]) <= _SMALL_ROW for shape in layout.values()):
@@ -151,6 +159,28 @@ class _Runner:
             for spec in specs
         }
         self._try("other optional", base | generator.fill(layout, "unit"))
+
+    def run_long(self) -> None:
+        """Exporters drop a model's assertion on its greatest length."""
+        first, layout = self.trials.cases[0].inputs, {}
+        for spec in self._original.signature.required:
+            shape = first[spec.name].shape
+            # Only a second axis that has been seen to vary: a guess may call a fixed one free.
+            lengths = {case.inputs[spec.name].shape[1:2] for case in self.trials.cases}
+            is_sequence = len(shape) in (2, 3) and len(lengths - {()}) > 2
+            layout[spec.name] = (shape[0], _LONG, *shape[2:]) if is_sequence else shape
+        if self.trials.slowest < _QUICK_SECONDS and any(_LONG in s for s in layout.values()):
+            inputs = first | self._generator.fill(layout, "normal")
+            if not self._try("long", inputs):
+                self.trials.refused.append(inputs)
+
+    def with_bounds(self, spec: TensorSpec) -> TensorSpec:
+        base = self.trials.cases[0].inputs
+        is_ids = spec.name in self._original.hints.table_sizes and spec.dtype.kind == "i"
+        if not is_ids or spec.name not in base:
+            return spec
+        runs = self._try("negative id", base | {spec.name: np.full_like(base[spec.name], -1)})
+        return spec.model_copy(update={"natural": not runs})
 
     @property
     def _required(self) -> set[str]:

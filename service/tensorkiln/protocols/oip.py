@@ -37,6 +37,7 @@ class OipCodec:
         self._outputs = {spec.name: spec for spec in signature.outputs}
         self._required = {spec.name for spec in signature.required}
         self._unused = [spec.name for spec in signature.inputs if spec.unused]
+        self._natural = [spec.name for spec in signature.required if spec.natural]
         self._all_as_json: Wanted = [(spec, False) for spec in signature.outputs]
         # Most requests repeat the names, types and shapes of an earlier one.
         self._reader = lru_cache(256)(lambda *described: _reader_for(inputs, *described))
@@ -70,6 +71,9 @@ class OipCodec:
             raise InvalidRequest(f"the JSON accounts for {position} bytes of a body of {len(body)}")
         if len(tensors) != len(request.inputs) or not tensors.keys() >= self._required:
             raise self._miscounted(request)
+        for name in self._natural:
+            if (least := tensors[name].min(initial=0)) < 0:
+                raise InvalidTensor(f"input {name!r}: expected ids from 0 up, got {least}")
         for name in self._unused:
             tensors.pop(name, None)
         plain = not request.outputs and request.parameters is None

@@ -114,8 +114,7 @@ class TorchEngine:
         return call, [argument.default_value for argument in method.schema.arguments[1:]]
 
     def _program(self) -> tuple[Callable[..., Any], list[Any]]:
-        # The guards are Python source. Without them, sizes are checked against their ranges.
-        module, structure = self.model.module(check_guards=False), self.model.call_spec.in_spec
+        module, structure = self.model.module(), self.model.call_spec.in_spec
 
         def call(*leaves: Any) -> Any:
             positional, keywords = structure.unflatten(leaves)

@@ -8,7 +8,7 @@ import onnx
 
 from tensorkiln.documents import MODEL_FILE, Device, Options
 from tensorkiln.errors import DeviceUnavailable, InvalidModel, UnsupportedOp
-from tensorkiln.formats.onnx import interface, opsets, repairs, validate, weights
+from tensorkiln.formats.onnx import integers, interface, opsets, repairs, validate, weights
 from tensorkiln.formats.original import Context
 from tensorkiln.formats.unpack import Upload
 from tensorkiln.runtimes.ort import OrtEngine, explain
@@ -47,6 +47,7 @@ def _normalize(
     opsets.fit_to_runtime(model)
     repairs.pin_locale(model)
     repairs.name_nodes(model)
+    integers.mend_wide_integers(model)
     return labels
 
 

@@ -105,6 +105,20 @@ def random_node(graph: Any, outputs: Iterable[str]) -> str | None:
     return next((describe(step.node) for step in steps if _RANDOM.fullmatch(step.node.op)), None)
 
 
+def check_of_values(graph: Any) -> str | None:
+    """An assertion on what a request holds, rather than on its shapes. tf2onnx drops them all."""
+    functions = nodes.functions_of(graph)
+    carriers = [node for node in graph.node if node.op not in ("Shape", "ShapeN", "Size", "Rank")]
+    for node in graph.node:
+        branches = nodes.callees(node, functions) if node.op == "If" else ()
+        inner = (each for name in branches for each in functions[name].node_def)
+        if any(each.op == "Assert" for each in (node, *inner)):
+            sources = nodes.needed_by(node.input[:1], carriers, operands)
+            if any(source.op == "Placeholder" for source in sources):
+                return describe(node)
+    return None
+
+
 def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:
     """The nodes of `start`, and those of a function for each way in which it is called."""
     functions = nodes.functions_of(graph)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.formats.original import Unconvertible
+from tensorkiln.formats.tensorflow import effects
 from tensorkiln.formats.tensorflow.inline import inlined
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
 from tensorkiln.tensors import Array
@@ -18,6 +20,8 @@ def freeze(engine: SessionEngine) -> Any:
     session = engine.session
     outputs = [tensor.op.name for tensor in engine.fetches.values()]
     graph = inlined(session.graph.as_graph_def(add_shapes=True), outputs)
+    if check := effects.check_of_values(graph):
+        raise Unconvertible(f"{check} rejects some values, where an ONNX engine would answer")
     for node in graph.node:
         if node.op in _TABLES:
             node.attr["shared_name"].s = node.name.encode()

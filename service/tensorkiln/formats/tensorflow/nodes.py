@@ -1,6 +1,7 @@
 """Ways round a GraphDef and its functions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 
@@ -40,7 +41,11 @@ def callees(node: Any, functions: dict[str, Any]) -> list[str]:
     return [name for name in (node.op, *named) if name in functions]
 
 
-def needed_by(roots: Iterable[str], nodes: Iterable[Any]) -> list[Any]:
+def needed_by(
+    roots: Iterable[str],
+    nodes: Iterable[Any],
+    reads: Callable[[Any], Iterable[str]] = attrgetter("input"),
+) -> list[Any]:
     """The nodes that run when `roots` are asked for, in their own order."""
     named = by_name(nodes)
     needed: set[str] = set()
@@ -48,7 +53,7 @@ def needed_by(roots: Iterable[str], nodes: Iterable[Any]) -> list[Any]:
     while waiting:
         if (name := producer(waiting.pop())) in named and name not in needed:
             needed.add(name)
-            waiting += named[name].input
+            waiting += reads(named[name])
     return [node for name, node in named.items() if name in needed]
 
 

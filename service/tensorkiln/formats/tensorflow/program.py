@@ -84,7 +84,7 @@ def open_program(program: Program, context: Context) -> Original:
         runtime=NAME,
         signature=signature,
         engine=engine,
-        hints=hints_of(engine, signature),
+        hints=hints_of(engine, graph, signature),
         random=effects.random_node(graph, results),
         file=file,
         conversions=[Conversion("tf2onnx", partial(to_onnx.from_session, engine))],

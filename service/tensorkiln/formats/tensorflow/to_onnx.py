@@ -15,17 +15,22 @@ from tensorkiln.errors import listing
 from tensorkiln.formats.original import Unconvertible
 from tensorkiln.formats.tensorflow.freeze import freeze, tables_of
 from tensorkiln.formats.tensorflow.handlers import HANDLERS
+from tensorkiln.formats.tensorflow.nodes import all_nodes
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
 from tensorkiln.runtimes.tensorflow.values import explain
 from tensorkiln.tensors import Signature, Tensors
 
 _OPSET = 18
+# Their counterparts change the case of other letters, and read "1,5" as 1.
+_UNFAITHFUL = {"StringLower", "StringUpper", "StringToNumber"}
 
 
 def from_session(
     engine: SessionEngine, folder: Path, signature: Signature, cases: Sequence[Tensors]
 ) -> Path:
     frozen = tf_loader.fix_freezing_errors_part2(freeze(engine))
+    if unfaithful := sorted(_UNFAITHFUL.intersection(node.op for node in all_nodes(frozen))):
+        raise Unconvertible(f"ONNX has no exact counterpart of the op {listing(unfaithful)}")
     # An input that was only handed to a function is gone, now that the function is inlined.
     left = {node.name for node in frozen.node}
     inputs = {tensor.name: name for name, tensor in engine.feeds.items() if tensor.op.name in left}
@@ -95,8 +100,8 @@ def _translate(graph: Any, inputs: dict[str, str], outputs: dict[str, str], **mo
 
 
 def _unconverted(graph: Any) -> Iterator[str]:
-    graph.delete_unused_nodes(graph.outputs)
-    for node in graph.get_nodes():
+    # Only looks: after delete_unused_nodes, the optimizer drops the reversal of an RNN's mask.
+    for node in graph.extract_sub_graph_nodes(graph.outputs):
         if not (node.is_const() or node.is_graph_input() or onnx.defs.has(node.type, node.domain)):
             yield node.type
         for body in (node.get_body_graphs() or {}).values():

@@ -12,12 +12,11 @@ def blocker_of(graph: Any) -> str | None:
     from_values: set[int] = set()
     for node in nodes_of(graph):
         steered = any(value.unique() in from_values for value in node.inputs())
-        branches = node.blocks() if node.kind() == "prim::If" else ()
-        for inner in (each for block in branches for each in nodes_of(block)):
-            if steered and inner.kind() == "prim::RaiseException":
+        for inner in (each for block in node.blocks() for each in nodes_of(block)):
+            if steered and node.kind() == "prim::If" and inner.kind() == "prim::RaiseException":
                 return "it raises an exception for some values, where an ONNX engine would answer"
             if _writes_shared_memory(inner):
-                return f"a branch changes a view in place ({inner.kind()}), which ONNX cannot do"
+                return f"a branch or loop changes a view in place ({inner.kind()}), unlike ONNX"
         if steered or (node.kind() in _READS_VALUES and _is_tensor(node.inputsAt(0))):
             from_values.update(each.unique() for each in node.outputs() if not _is_tensor(each))
     return None

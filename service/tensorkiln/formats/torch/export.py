@@ -9,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 import torch
+from torch.onnx._internal.torchscript_exporter.symbolic_opset9 import _floor_divide
 
 from tensorkiln.documents import MODEL_FILE
 from tensorkiln.formats.original import Conversion, Unconvertible
@@ -19,6 +20,10 @@ from tensorkiln.runtimes.torch_calls import leaves_of, name_results, to_tensor
 from tensorkiln.tensors import FREE, Signature, Tensors, TensorSpec
 
 _OPSET = 20
+
+# The first exporter rounds these toward zero, which only a negative operand would show.
+for _op in ("aten::floor_divide", "aten::floordiv"):
+    torch.onnx.register_custom_op_symbolic(_op, _floor_divide, _OPSET)
 
 
 class Exporter:

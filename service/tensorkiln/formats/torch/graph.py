@@ -24,7 +24,7 @@ def sketch_script(found: Found, context: Context) -> Sketch:
 
 def type_of(tensor: Any) -> Type:
     shape = tuple(size if isinstance(size, int) else FREE for size in tensor.shape)
-    return Type(datatype_of(tensor.dtype), shape)
+    return Type(type_name(tensor.dtype), shape)
 
 
 def weight_of(tensor: Any) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def weight_of(tensor: Any) -> dict[str, Any]:
     return weight(type_of(tensor), value)
 
 
-def datatype_of(dtype: Any) -> str:
+def type_name(dtype: Any) -> str:
     return _DATATYPES.get(str(dtype), str(dtype).removeprefix("torch.").upper())
 
 
@@ -148,4 +148,4 @@ def _type(value: Any) -> Type:
         return Type(str(type_))
     sizes = type_.varyingSizes()
     shape = None if sizes is None else tuple(FREE if size is None else size for size in sizes)
-    return Type(type_.dtype() and datatype_of(type_.dtype()), shape)
+    return Type(type_.dtype() and type_name(type_.dtype()), shape)

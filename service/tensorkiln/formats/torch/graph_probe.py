@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.torch.graph import datatype_of, graph_of
+from tensorkiln.formats.torch.graph import graph_of, type_name
 from tensorkiln.graph.sketch import Type
 from tensorkiln.tensors import FREE, Tensors
 
@@ -33,7 +33,7 @@ def watch(
             )
         for number, (*sizes, dtype) in notes.items():
             name, looped = probes.values[number]
-            datatype = datatype_of(_DTYPES[dtype]) if dtype < len(_DTYPES) else None
+            datatype = type_name(_DTYPES[dtype]) if dtype < len(_DTYPES) else None
             # Only a loop's last turn is noted, and its others may have had other sizes.
             yield name, Type(datatype, tuple(FREE if looped else size for size in sizes))
 

@@ -21,6 +21,9 @@ _OWN_CONTAINERS = ("builtins.", "collections.OrderedDict", "torch.")
 _EXPRESSION = re.compile(r"(?:'[\w.+-]*'|\d+\.\d+|[\w\s(),=<>!&|~+*/%-])*")
 _CALLED = re.compile(r"\b([a-z_]\w*)\s*\(")
 _FUNCTIONS = {"floor", "ceiling", "sqrt"}
+# So are guards. Only those are kept that are arithmetic on the sizes of inputs.
+_SIZE = r"L(?:\['\w+'\]|\[\d+\])+\.size\(\)\[\d+\]"
+_GUARD = re.compile(rf"(?:{_SIZE}|\b(?:and|or|not|min|max)\b|[\d (),=<>!+*/%-])+")
 
 
 def load_program(path: Path) -> Any:
@@ -67,6 +70,8 @@ def _portable(record: dict[str, Any]) -> dict[str, Any]:
         raise UnsafeModel(
             f"the archive holds Python code where a size belongs: {expression[:80]!r}"
         )
+    if "guards_code" in record:
+        record["guards_code"] = list(filter(_GUARD.fullmatch, record["guards_code"]))
     if record.get("out_spec") and "in_spec" in record:
         record["out_spec"] = json.dumps(json.loads(record["out_spec"], object_hook=_as_builtin))
     return record

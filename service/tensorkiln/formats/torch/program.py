@@ -1,5 +1,6 @@
 """Programs that `torch.export` saved."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ from tensorkiln.runtimes.torch_calls import (
 )
 from tensorkiln.runtimes.torch_graphs import fx_nodes_of
 from tensorkiln.tensors import FREE, Shape, TensorSpec
+
+# Nearly every program also has guards that rule out sizes of 0 and 1, which select no branch.
+_BRANCH_GUARD = re.compile(r"<|== \d|^L\S+ >=? \d\d")
 
 
 def open_program(found: Found, context: Context) -> Subject:
@@ -62,7 +66,19 @@ def open_program(found: Found, context: Context) -> Subject:
         floats=float_type(program.state_dict.values()),
         save=partial(_save, program),
         declared_results=partial(_declared_results, program),
+        blocker=_blocker(program, ops),
     )
+
+
+def _blocker(program: Any, ops: set[str]) -> str | None:
+    if "aten::_assert_async" in ops:
+        return "it raises an exception for some values, and an ONNX engine would answer instead"
+    if guard := next(filter(_BRANCH_GUARD.search, program._guards_code), None):
+        return (
+            f"it holds only where {guard}, and an ONNX engine would answer for other sizes too; "
+            "export it with a `Dim` that says so"
+        )
+    return None
 
 
 def _input_names(program: Any, given: list[Any]) -> list[str]:
