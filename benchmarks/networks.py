@@ -47,6 +47,19 @@ class Network:
         return bytes(model.SerializeToString())
 
 
+def deep(nodes: int) -> bytes:
+    """Residual blocks of ten nodes, named in scopes as an exporter would."""
+    network, x = Network({}), "x"
+    for _ in range(nodes // 10):
+        inner = x
+        for op in ("Tanh", "Abs", "Sigmoid") * 3:
+            inner = network.add(op, inner)
+        x = network.add("Add", x, inner)
+    for index, node in enumerate(network.nodes):
+        node.name = f"/stage.{index // 500}/block.{index // 10}/{node.name}"
+    return network.serialize("deep", [4], 4)
+
+
 def mlp(seed: int = 0) -> bytes:
     """A 32-64-64-4 perceptron with random weights: so cheap that only the server is measured."""
     random = np.random.default_rng(seed)
