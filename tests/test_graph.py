@@ -180,6 +180,14 @@ def test_a_failed_version_shows_its_culprits(server, nodes, blamed):
     assert "stage=source" in get(broken, stage="optimized").json()["error"]
 
 
+def test_culprits_that_are_no_op_of_the_graph(server):
+    assert culprits(graph(failed(server, model(f"{FOUR} {{ z = Neg(x) }}")))) == {"y"}
+    source = f"""<ir_version: 10, opset_import: ["" : 21, "mine" : 1]>
+        g {FOUR} {{ r = Relu(x) [call] y = mine.Wrapper(r) }}
+        <domain: "mine", opset_import: ["" : 21]> Wrapper (a) => (b) {{ b = Odd(a) }}"""
+    assert culprits(graph(failed(server, source))) == {"call"}
+
+
 def test_a_graph_that_cannot_be_recorded_fails_nothing(server):
     proto = model(f"{FOUR} {{ y = Neg(x) unused = Abs(x) }}")
     proto.graph.node[1].attribute.add(name="dangling", ref_attr_name="elsewhere")

@@ -314,3 +314,9 @@ def test_keys_and_a_version_that_is_still_queued(start):
         for key, code in (("admin", 503), ("api", 403), ("wrong", 401)):
             headers = {"authorization": f"Bearer {key}"}
             assert server.http.get(f"/v2/models/m/{route}", headers=headers).status_code == code
+
+
+def test_a_name_alone_does_not_cost_an_output(server):
+    graph = "(float[N] x) => (float[N] y, float[N] z) { y = Neg(x) z = Mul(x, Moment_1_scale) }"
+    served = server.serve(model(graph, Moment_1_scale=np.float32(2)))
+    assert list(served.infer({"x": np.float32([1])})) == ["y", "z"]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
 from tensorkiln.errors import InvalidRequest, NotFound, NotReady
-from tensorkiln.graph.document import Graph, Stage, file_of
+from tensorkiln.graph.document import Stage, file_of
 from tensorkiln.graph.painter import GRAPH_FILE, paint
 from tensorkiln.graph.view import Format, View
 from tensorkiln.store.blobs import Blobs, Damaged
@@ -87,12 +87,16 @@ async def graph(
     stage, blob = _find(version, query.stage)
     view, blobs = View(stage, **query.model_dump(exclude={"stage"})), services.store.blobs
     try:
-        if view.format == "json":
-            content = await asyncio.to_thread(_document, blobs, blob, view, version)
+        if view.is_stored:
+            content = await asyncio.to_thread(_read, blobs, blob)
         else:
             content = await _gallery.picture(blobs, blob, view)
     except Damaged:
         raise NotFound(f"the stored {stage} graph is missing or damaged") from None
+    if view.format == "json":
+        # Two objects are joined as text, because parsing a large graph would hold up inference.
+        about = {"name": version.name, "version": str(version.number), "stage": stage}
+        content = b",".join([msgspec.json.encode(about)[:-1], memoryview(content)[1:]])
     headers = {"tensorkiln-version": str(version.number), "tensorkiln-stage": stage}
     return Response(content, media_type=_MEDIA_TYPES[view.format], headers=headers)
 
@@ -108,11 +112,9 @@ def _find(version: Version, asked: Stage | None) -> tuple[Stage, str]:
     raise NotFound(f"version {version.number} ({version.state}) has no {stage} graph{others}")
 
 
-def _document(blobs: Blobs, blob: str, view: View, version: Version) -> bytes:
+def _read(blobs: Blobs, blob: str) -> bytes:
     with blobs.checkout({GRAPH_FILE: blob}) as source:
-        part = view.part(Graph.read(source / GRAPH_FILE))
-    about = {"name": version.name, "version": str(version.number), "stage": view.stage}
-    return msgspec.json.encode(about | {"nodes": part.nodes, "edges": part.edges})
+        return (source / GRAPH_FILE).read_bytes()
 
 
 def _paint(blobs: Blobs, blob: str, view: View) -> bytes:

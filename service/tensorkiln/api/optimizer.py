@@ -8,6 +8,7 @@ from typing import IO
 
 from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
 from tensorkiln.errors import NotFound, NotReady, listing
@@ -84,6 +85,14 @@ def _damaged() -> NotFound:
     return NotFound("the stored optimizer state is missing or damaged")
 
 
+class _Anything(PathConvertor):
+    """A tensor's name may hold slashes and even line breaks."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("anything", _Anything())
+
 for path in MODEL_PATHS:
     router.get(f"{path}/optimizer")(optimizer)
-    router.get(f"{path}/optimizer/tensors/{{tensor:path}}")(optimizer_tensor)
+    router.get(f"{path}/optimizer/tensors/{{tensor:anything}}")(optimizer_tensor)

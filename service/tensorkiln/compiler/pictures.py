@@ -94,8 +94,10 @@ def record_types(imported: Imported, seen: Seen, build_folder: Path, *, in_sourc
     graph.write(folder / file_of("imported"))
     if in_source:
         source = Graph.read(folder / file_of("source"))
-        _fill(source, _types_in(graph))
-        source.write(folder / file_of("source"))
+        # Sizes that follow from `input=` are not the upload's own.
+        if _input_shapes(graph).items() <= _input_shapes(source).items():
+            _fill(source, _types_in(graph))
+            source.write(folder / file_of("source"))
 
 
 @dispensable()
@@ -126,8 +128,10 @@ def mark_culprits(error: CompileError, folder: Path) -> None:
     ops = set(re.findall(r"\w+::\w+", str(error)))
     for path in folder.glob("graph-*.json"):
         graph = Graph.read(path)
-        for node in graph.nodes:
-            node.culprit = node.kind == "op" and (node.name in names or node.op in ops)
+        blamed = [node for node in graph.nodes if node.name in names or node.op in ops]
+        # With no op to blame, it is an output that nothing computes.
+        for node in [node for node in blamed if node.kind == "op"] or blamed:
+            node.culprit = True
         graph.write(path)
 
 
@@ -143,6 +147,10 @@ def _write_optimized(
         if node.kind == "op":
             node.provider = exceptions.get(node.name, provider)
     graph.write(folder / file_of("optimized"))
+
+
+def _input_shapes(graph: Graph) -> dict[str, tuple[int, ...] | None]:
+    return {e.tensor: e.shape for e in graph.edges if graph.nodes[e.source].kind == "input"}
 
 
 def _types_in(graph: Graph) -> dict[str, Type]:

@@ -23,11 +23,10 @@ def main(readable: Path, writable: Path, confinement: list[str]) -> None:
     _use_own_font(writable)
     view = msgspec.json.decode((readable / VIEW_FILE).read_bytes(), type=View)
     try:
-        dot = view.dot(Graph.read(readable / GRAPH_FILE))
+        picture = _draw(Graph.read(readable / GRAPH_FILE), view)
     except NotFound as error:
         (writable / REFUSAL_FILE).write_text(str(error))
     else:
-        picture = dot.encode() if view.format == "dot" else _draw(dot, view)
         (writable / PICTURE_FILE).write_bytes(picture)
 
 
@@ -39,9 +38,14 @@ def _use_own_font(folder: Path) -> None:
     os.environ["FONTCONFIG_FILE"] = str(config)
 
 
-def _draw(dot: str, view: View) -> bytes:
-    graph = pygraphviz.AGraph(string=dot)
+def _draw(graph: Graph, view: View) -> bytes:
+    if view.format == "json":
+        return msgspec.json.encode(view.part(graph))
+    dot = view.dot(graph)
+    if view.format == "dot":
+        return dot.encode()
+    layout = pygraphviz.AGraph(string=dot)
     if view.format in _LARGEST:
-        graph.graph_attr["size"] = _LARGEST[view.format]
-    picture: bytes = graph.draw(format=view.format, prog="dot")
+        layout.graph_attr["size"] = _LARGEST[view.format]
+    picture: bytes = layout.draw(format=view.format, prog="dot")
     return picture

@@ -25,6 +25,11 @@ class View(msgspec.Struct, frozen=True):
     reveal: int | None
     boxes: int | None
 
+    @property
+    def is_stored(self) -> bool:
+        """The whole graph as JSON, which takes no work."""
+        return self.format == "json" and not self.first and self.last is None and not self.scope
+
     def part(self, graph: Graph) -> Graph:
         graph = graph.window(self.first, self.last)
         if self.scope:

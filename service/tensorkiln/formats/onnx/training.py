@@ -128,8 +128,13 @@ def roles_by_position(node: onnx.NodeProto) -> Iterator[tuple[str, Role]]:
 
 def update_outputs(graph: onnx.GraphProto) -> list[str]:
     """The outputs that only training wants, provided that others are left to serve."""
-    roles = roles_by_name(walk.given_names(graph))
-    sources = {name for name, role in roles.items() if role.group != "hyperparameter"}
+    given = walk.given_names(graph)
+    # Ordinary tensors may be named as ONNX Runtime's are, so those count only beside their weight.
+    sources = {
+        name
+        for name, role in roles_by_name(given).items()
+        if role.group != "hyperparameter" and ("___" in name or (role.parameter or name) in given)
+    }
     if not sources and not optimizer_nodes(graph.node):
         return []
     readers: dict[str, list[str]] = {}

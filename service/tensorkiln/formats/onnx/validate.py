@@ -54,7 +54,9 @@ def _sort(graph: onnx.GraphProto, outer: Set[str]) -> None:
         walk.keep_only(graph.node, (graph.node[index] for index in order))
     for output in graph.output:
         if output.name not in defined:
-            raise MissingInput(f"no node computes {output.name!r}, an output of {graph.name!r}")
+            raise MissingInput(
+                f"no node computes {output.name!r}, an output of {graph.name!r}", [output.name]
+            )
 
 
 @cache
@@ -64,7 +66,21 @@ def known_ops() -> frozenset[tuple[str, str]]:
     return frozenset((op.domain, op.name) for op in schemas if "training" not in op.domain)
 
 
-def check_ops(model: onnx.ModelProto) -> None:
+def callers_of_unknown_ops(model: onnx.ModelProto) -> list[str]:
+    """The calls to functions that hold one. Once those are inlined, no node has their names."""
+    bodies = {(each.domain, each.name): each.node for each in model.functions}
+
+    def reaches_unknown(op: tuple[str, str], path: frozenset[tuple[str, str]]) -> bool:
+        if op not in bodies:
+            return op not in known_ops()
+        inner = {(walk.domain_of(node), node.op_type) for node in walk.nested(bodies[op])}
+        return any(reaches_unknown(each, path | {op}) for each in inner - path - {op})
+
+    faulty = {op for op in bodies if reaches_unknown(op, frozenset())}
+    return [n.name for n in walk.nested(model.graph.node) if (n.domain, n.op_type) in faulty]
+
+
+def check_ops(model: onnx.ModelProto, callers: list[str]) -> None:
     known = known_ops() | {(function.domain, function.name) for function in model.functions}
     unknown = [n for n in walk.all_nodes(model) if (walk.domain_of(n), n.op_type) not in known]
     if unknown:
@@ -72,5 +88,5 @@ def check_ops(model: onnx.ModelProto) -> None:
         raise UnsupportedOp(
             f"ONNX Runtime does not have every op of this model: node {', '.join(named)}. "
             "Export it with standard ops, or cut those nodes off with output=",
-            [node.name for node in unknown],
+            [*(node.name for node in unknown), *callers],
         )

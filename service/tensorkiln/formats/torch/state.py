@@ -72,7 +72,8 @@ def read(path: Path, model: Found) -> list[Findings]:
 
 
 def _findings(at: str, state: Any, groups: Any, weights: Weights) -> Findings:
-    names = _stated_names(groups) or _matched_names(state, groups, weights)
+    stated = _stated_names(groups)
+    names = stated or _matched_names(state, groups, weights)
     findings = Findings(_optimizer_of(state, groups))
     for index, group in enumerate(groups):
         only = names.get(group["params"][0]) if len(group["params"]) == 1 < len(groups) else None
@@ -92,6 +93,11 @@ def _findings(at: str, state: Any, groups: Any, weights: Weights) -> Findings:
         findings.notes.append(
             "the checkpoint does not tell which weight each tensor belongs to; to have that "
             "recorded, build the optimizer from model.named_parameters()"
+        )
+    elif not stated and len({weights[name] for name in names.values()}) < len(names):
+        findings.notes.append(
+            "weights of one shape are told apart by position, which is right only if the optimizer "
+            "got them in the model's order; to be sure, build it from model.named_parameters()"
         )
     return findings
 

@@ -53,7 +53,7 @@ function view(
 const HYPERPARAMETER_COLUMNS = {
   Kind: ({ kind }) => words(kind),
   Name: ({ name }) => code(name),
-  Weight: ({ parameter }) => (parameter ? code(parameter) : "all"),
+  Weight: ({ parameter }) => (parameter ? code(parameter) : NOTHING),
   "#Value": ({ value }) => (value === null ? h("small", "not stored") : String(value)),
 };
 
