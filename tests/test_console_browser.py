@@ -187,7 +187,7 @@ def test_stages_are_compared_searched_and_exported(page, trained):
 
 
 def test_a_node_shows_64_bit_integers_unrounded(server, page):
-    proto = model("(int64[N] x) => (int64[N] y) { y = Min(x, most) }", most=[2**63 - 2])
+    proto = model("(int64[N] x) => (int64[N] y) { y = Add(x, most) }", most=[2**63 - 2])
     visit(page, server.serve(proto), "graph")
     page.locator(".node.op").click()
     expect(page.get_by_role("region", name="Nodes")).to_contain_text(f"[{2**63 - 2}]")

@@ -21,12 +21,14 @@ from tensorkiln.tensors import FREE, Signature, Tensors
 
 
 def convert(
-    original: Original, trials: Trials, context: Context, report: Report
+    original: Original, trials: Trials, context: Context, report: Report, crashed: bool
 ) -> Imported | None:
     """None if no route holds; the report says why. Else `trials` is fitted to the ONNX model."""
     for conversion in original.conversions:
         candidate = Candidate(name=conversion.name, runtime=ort.NAME, precision=original.precision)
         try:
+            if crashed:
+                raise Unconvertible("converting crashed")
             imported = _import(conversion, trials, context)
             signature = _served_signature(trials.signature, imported.signature)
             unused = {spec.name for spec in signature.inputs if spec.unused}

@@ -4,7 +4,7 @@ import itertools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,17 +59,21 @@ class Optimizer:
     artefacts: Path
     """For files about the chosen engine that people will look at."""
     stage: Callable[[str], AbstractContextManager[None]]
-    crashed: Collection[str] = ()
+    crashed: Sequence[str] = ()
     """The stages at which earlier attempts at this compile died."""
 
     def choose(self, boldest: str, folder: Path) -> tuple[str, Engine]:
         """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
+        start = [optimization.name for optimization in LADDER].index(boldest)
+        # Each crash of an earlier attempt costs one rung.
+        rungs = LADDER[start + self.crashed.count("optimize") + self.crashed.count("verify") :]
+        if not rungs:
+            self.trials.unverifiable = "the runtime crashed on every attempt to build an engine"
         if self.trials.unverifiable:
             self.report.verification = self.trials.verification(error=None)
             self._describe(LADDER[-1], self.imported.reference, self.imported.folder)
             return "none", self.imported.reference
-        start = [optimization.name for optimization in LADDER].index(boldest)
-        for optimization in LADDER[start:]:
+        for optimization in rungs:
             candidate = Candidate(
                 name=optimization.name, runtime=ort.NAME, precision=self.precision
             )

@@ -1,32 +1,28 @@
 """The stages of a compile, in order."""
 
-import math
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import onnx
-
 from tensorkiln.compiler import batching, job, pictures, state
 from tensorkiln.compiler.convert import convert
 from tensorkiln.compiler.fallback import fall_back
-from tensorkiln.compiler.optimize import LADDER, Optimizer
+from tensorkiln.compiler.optimize import Optimizer
 from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.samples import read_arrays, split_samples
 from tensorkiln.compiler.trial import Trials, run_trials
 from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, PartRole, Portable
 from tensorkiln.errors import CompileError, DeviceUnavailable, InvalidModel, UnsafeModel
 from tensorkiln.formats.detect import detect
-from tensorkiln.formats.onnx import walk, weights
+from tensorkiln.formats.onnx import traits, weights
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Found, Original
-from tensorkiln.report import Candidate, Report, Stage
+from tensorkiln.report import Report, Stage
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.confined import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
-from tensorkiln.tensors import FLOATS, FREE, save_inputs
+from tensorkiln.tensors import save_inputs
 
 # A run shorter than this loses more by waking threads than it gains from them.
 _PARALLEL_SECONDS = 0.001
@@ -55,12 +51,11 @@ class Compilation:
             with self._stage("inspect"):
                 artefacts = self._make(job.IMPORT_ARTEFACTS)
                 pictures.record_source_types(found, context, original.loaded, trials, artefacts)
-        if "convert" in task.crashed:
-            crash = Candidate(name="conversion", runtime=ort.NAME, precision=original.precision)
-            self.report.candidates.append(crash.model_copy(update={"rejected": "it crashed"}))
-        elif imported is None and not trials.unverifiable:
+        if imported is None and not trials.unverifiable:
             with self._stage("convert"):
-                imported = convert(original, trials, context, self.report)
+                imported = convert(
+                    original, trials, context, self.report, "convert" in task.crashed
+                )
 
         portable = self._make(job.PORTABLE_FOLDER)
         if imported is None:
@@ -96,10 +91,8 @@ class Compilation:
             found, open_original = detect(self._parts("model"), unpacked, task.expansion_limit)
             self.format = found.format
             checkpoint = next(iter(self._parts("checkpoint").values()), None)
-            holds_programs = found.format != "onnx" or checkpoint is not None
-            if holds_programs and not (
-                task.allow_unconfined or is_complete(self.report.confinement)
-            ):
+            may_run_programs = task.allow_unconfined or is_complete(self.report.confinement)
+            if (found.format != "onnx" or checkpoint) and not may_run_programs:
                 raise UnsafeModel(UNCONFINED)
             samples = next(map(read_arrays, self._parts("samples").values()), {})
             context = Context(task.options, task.device, task.cores, self._make("work"), samples)
@@ -119,10 +112,10 @@ class Compilation:
                 pictures.record_imported(imported, self._make(job.IMPORT_ARTEFACTS))
         steady = is_steady(imported.model, imported.signature)
         tried_in_vain = not trials.cases and "trial" not in task.crashed
-        if tried_in_vain and steady and _takes_any_values(imported):
+        if tried_in_vain and steady and traits.takes_any_values(imported.model, imported.signature):
             raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
 
-        precision = _precision_of(imported.model)
+        precision = traits.precision_of(imported.model)
         artefacts = self._make(job.BUILD_ARTEFACTS)
         optimizer = Optimizer(
             imported,
@@ -134,16 +127,7 @@ class Compilation:
             self._stage,
             task.crashed,
         )
-        # Each crash of the optimizer costs one rung of its ladder.
-        names = [optimization.name for optimization in LADDER]
-        rung = names.index(task.options.optimize) + sum(
-            map(task.crashed.count, ("optimize", "verify"))
-        )
-        if rung >= len(names):
-            trials.unverifiable = "the runtime crashed on every attempt to build an engine"
-        level, engine = optimizer.choose(
-            names[min(rung, len(names) - 1)], self._folder / job.ENGINE_FOLDER
-        )
+        level, engine = optimizer.choose(task.options.optimize, self._folder / job.ENGINE_FOLDER)
         with self._stage("batching"):
             if "batching" in task.crashed:
                 verdict = batching.Verdict(False, "the runtime crashed on a trial batch")
@@ -192,24 +176,3 @@ def _require_gpu() -> None:
             f"the GPU works on this machine, but not in the confined compile process: {error}. "
             "Upload with device=cpu to do without it"
         ) from None
-
-
-def _takes_any_values(imported: Imported) -> bool:
-    """Floats of fixed shapes, none of which becomes an index or a category."""
-    choosy = ("Cast", "CastLike", "ArgMax", "ArgMin", "TopK", "OneHot")
-    return all(
-        spec.datatype in FLOATS and spec.shape is not None and FREE not in spec.shape
-        for spec in imported.signature.required
-    ) and not any(walk.domain_of(n) or n.op_type in choosy for n in imported.model.graph.node)
-
-
-def _precision_of(model: onnx.ModelProto) -> str:
-    """The type that most of the model's own numbers have."""
-    kind = onnx.TensorProto
-    names: dict[int, str] = {kind.FLOAT: "fp32", kind.FLOAT16: "fp16", kind.BFLOAT16: "bf16"}
-    names |= {kind.DOUBLE: "fp64", kind.INT8: "int8", kind.UINT8: "int8"}
-    counts: Counter[int] = Counter()
-    for tensor in walk.all_tensors(model):
-        counts[tensor.data_type] += math.prod(tensor.dims)
-    counts.update(value.type.tensor_type.elem_type for value in model.graph.output)
-    return next((names[type_] for type_, _ in counts.most_common() if type_ in names), "fp32")
