@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -38,7 +39,8 @@ class Kiln:
         # On the CPU even where there is a GPU, because that is where its rivals run.
         url = f"{self.server.url}/v2/models/{name}?wait=true&device=cpu"
         start = time.perf_counter()
-        response = http.post(url, content=content)
+        # As a file, since httpx copies what is left of one large buffer after each send.
+        response = http.post(url, content=BytesIO(content))
         seconds = time.perf_counter() - start
         if response.status_code != httpx.codes.CREATED:
             raise BenchmarkError(f"uploading {name}: {response.status_code} {response.text}")

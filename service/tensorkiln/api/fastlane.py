@@ -65,10 +65,8 @@ class FastLane(HttpToolsProtocol):
         self._active = False
         self._idle_check: asyncio.TimerHandle | None = None
 
-    def on_message_begin(self) -> None:
-        self._url = b""
-        self._fields = []
-        self._length = None
+    # One call into Python less: the end of each message makes ready for the next.
+    on_message_begin = None  # type: ignore[assignment]
 
     def on_url(self, url: bytes) -> None:
         self._url += url
@@ -117,6 +115,7 @@ class FastLane(HttpToolsProtocol):
             self._chunks.append(body)
 
     def on_message_complete(self) -> None:
+        self._url, self._fields, self._length = b"", [], None
         endpoint = self._endpoint
         if endpoint is None:
             super().on_message_complete()

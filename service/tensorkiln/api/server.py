@@ -37,6 +37,8 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         tasks = [asyncio.create_task(job) for job in (registry.watch(), _warm(registry, starting))]
         # What start-up made lives for good, and the collector need not keep walking it.
         gc.freeze()
+        # Requests in flight make no cycles, but at the default each batch would set it off.
+        gc.set_threshold(20_000)
         yield {"services": Services(settings, gate, store, registry, starting)}
         for task in tasks:
             task.cancel()

@@ -103,7 +103,9 @@ class TensorReader:
         elif self._floating:
             with np.errstate(over="ignore"):
                 narrow = wide.astype(self.dtype)
-            outside = np.isinf(narrow) & np.isfinite(wide)
+            outside = np.isinf(narrow)
+            if outside.any():
+                outside &= np.isfinite(wide)
         else:
             limits = np.iinfo(self.dtype)
             outside = (wide < limits.min) | (wide > limits.max)
@@ -125,9 +127,9 @@ def is_finite(array: Array) -> bool:
 
 def to_json(array: Array) -> Any:
     """The flat values as orjson takes them. It writes null for those that are not finite."""
-    if array.dtype.kind == "O":
-        return array.ravel().tolist()
-    return array.ravel().astype(np.float32) if array.dtype.kind == "V" else array.ravel()
+    if (kind := array.dtype.kind) not in "OV":
+        return array.ravel()
+    return array.ravel().tolist() if kind == "O" else array.ravel().astype(np.float32)
 
 
 def to_json_with_non_finite(array: Array) -> Any:
