@@ -158,6 +158,11 @@ def test_a_model_of_any_rank_is_merged_only_at_the_rank_that_was_proven(server):
             assert_close(outputs, reference(proto, inputs))
 
 
+def test_a_comparison_of_weights_in_an_old_opset(server):
+    graph = "(float[N, 4] x) => (float[] y) { c = GreaterOrEqual(a, b) y = Where(c, x, a) }"
+    assert server.serve(model(graph, 14, a=(4,), b=(4,))).engine["batching"]
+
+
 def test_batching_option(server):
     assert server.serve(mlp()).engine["batching"]
     assert not server.serve(mlp(), batching="off").engine["batching"]

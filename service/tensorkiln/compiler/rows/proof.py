@@ -8,6 +8,7 @@ import onnx
 from tensorkiln.compiler.rows import numbering, quantized, sizes
 from tensorkiln.compiler.rows.facts import ROWS, Coupled, Fact, Size
 from tensorkiln.compiler.rows.moving import sliced_shape
+from tensorkiln.compiler.rows.placing import broadcast
 from tensorkiln.compiler.rows.rules import RULES, Rule
 from tensorkiln.compiler.rows.shaping import SHAPING
 from tensorkiln.compiler.rows.step import Step, constant_fact
@@ -118,6 +119,9 @@ def _shared(step: Step) -> list[Fact]:
     try:
         if step.node.op_type in SHAPING:
             return [SHAPING[step.node.op_type](step)]
+        # Before opset 16, ONNX infers no shape for these two.
+        if step.node.op_type in ("GreaterOrEqual", "LessOrEqual"):
+            return [Fact(onnx.TensorProto.BOOL, broadcast([fact.sizes for fact in step.inputs]))]
         if step.node.op_type == "Slice":
             return [replace(step.inferred[0], shape=tuple(sliced_shape(step)))]
     except Coupled:
