@@ -46,7 +46,9 @@ def test_adamw_beside_its_model(server):
     script = saved(torch.jit.trace(net.eval(), torch.ones(2, 3)), torch.jit.save)
     path, document = inspect(server, files=parts(checkpoint, script))
 
-    assert (document["optimizer"], document["step"], document["notes"]) == ("adamw", 3, [])
+    assert (document["optimizer"], document["step"]) == ("adamw", 3)
+    [note] = document["notes"]
+    assert "told apart by position" in note
     expected = {"learning_rate": 0.02, "beta1": 0.8, "beta2": 0.95, "weight_decay": 0.1}
     assert values(document).items() >= (expected | {"epsilon": 1e-8}).items()
     kinds = {"step": "step", "exp_avg": "first_moment", "exp_avg_sq": "second_moment"}
