@@ -14,7 +14,6 @@ from onnxruntime import GraphOptimizationLevel as Level
 
 from tensorkiln.compiler import passes, pictures, profiling
 from tensorkiln.compiler.compare import worst_difference
-from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.trial import Trials
 from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
 from tensorkiln.errors import VerificationFailed
@@ -55,6 +54,7 @@ class Optimizer:
     trials: Trials
     device: Device
     precision: str
+    steady: bool
     report: Report
     artefacts: Path
     """For files about the chosen engine that people will look at."""
@@ -142,8 +142,9 @@ class Optimizer:
             return
         model, seen = onnx.load(folder / MODEL_FILE, load_external_data=False), profiling.Seen()
         with self.stage("profile"), pictures.dispensable():
-            steady = is_steady(self.imported.model, self.imported.signature)
-            seen = profiling.observe(engine, model, folder, self.device, self.trials, steady=steady)
+            seen = profiling.observe(
+                engine, model, folder, self.device, self.trials, steady=self.steady
+            )
             self.report.profile = seen.profile
         with self.stage("inspect"), pictures.dispensable():
             same_names = self.trials.reference == "onnx"

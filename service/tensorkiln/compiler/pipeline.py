@@ -122,6 +122,7 @@ class Compilation:
             trials,
             task.device,
             precision,
+            steady,
             self.report,
             artefacts,
             self._stage,

@@ -89,10 +89,12 @@ class Loader:
             except Exception as error:
                 cause = ort.explain(error)
                 raise NotReady(f"model {version.name!r} cannot be loaded: {cause}") from error
-            for spread in (True, False) if warmup else ():
-                # A random model may reject now what it took at its trial.
-                with suppress(InferenceFailed):
-                    engine.run(load_inputs(folder / WARMUP_FILE, portable.signature), spread=spread)
+            if warmup:
+                inputs = load_inputs(folder / WARMUP_FILE, portable.signature)
+                for spread in (True, False):
+                    # A random model may reject now what it took at its trial.
+                    with suppress(InferenceFailed):
+                        engine.run(inputs, spread=spread)
         self._loaded[key] = batcher = Batcher(engine, info, portable.signature)
         return batcher
 
