@@ -46,6 +46,14 @@ class NotReady(KilnError):
     status, code = 503, "not_ready"
 
 
+class Overloaded(KilnError):
+    status, code = 503, "overloaded"
+
+
+class DeadlineExceeded(KilnError):
+    status, code = 504, "deadline_exceeded"
+
+
 class StorageFull(KilnError):
     status, code = 507, "storage_full"
 

@@ -36,3 +36,11 @@ class Settings(WorkerSettings):
     api_key: Key | None = Field(None, repr=False, description="allows inference and metadata")
     admin_key: Key | None = Field(None, repr=False, description="allows everything")
     max_request: ByteSize = Field(ByteSize(256 << 20), description="largest inference request")
+    max_response: ByteSize = Field(ByteSize(1 << 30), description="largest outputs of a request")
+    max_queue: int = Field(4096, ge=1, description="most requests that wait for one version")
+    max_queue_bytes: ByteSize = Field(
+        default_factory=lambda: ByteSize(machine.memory_bytes() // 8),
+        description="most bytes of requests that a process holds (default: 1/8 of the memory)",
+    )
+    request_timeout: float = Field(60, gt=0, description="seconds that an inference may take")
+    client_timeout: float = Field(30, gt=0, description="seconds that a client may stall")

@@ -3,11 +3,10 @@
 For a small model those two are most of a request's cost. The lane takes a request only if it is an
 admitted, keep-alive POST to a warm model, on a connection with no reply outstanding. Anything else
 is replayed to uvicorn untouched, so FastAPI gives every refusal and keeps pipelined replies in
-order. Both lanes end in `Endpoint.infer`.
+order. Both lanes end in `Endpoint.submit`.
 """
 
 import asyncio
-import re
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import (
@@ -18,12 +17,13 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from tensorkiln.api.context import Services
 from tensorkiln.api.failures import failure
+from tensorkiln.api.fastroutes import FAST_ROUTES
 from tensorkiln.errors import KilnError
-from tensorkiln.protocols.oip import HEADER_LENGTH, Encoded
+from tensorkiln.protocols.codec import Body
+from tensorkiln.protocols.oip import HEADER_LENGTH
 from tensorkiln.serving.endpoint import Endpoint
 from tensorkiln.serving.registry import Route, route_of
 
-_INFER_PATH = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 _HEADER_LENGTH = HEADER_LENGTH.encode()
 _CONTENT_LENGTH = (b"Content-Length", b"content-length")
 _NOT_PLAIN = {b"expect", b"transfer-encoding", b"content-encoding", b"upgrade"}
@@ -123,7 +123,7 @@ class FastLane(HttpToolsProtocol):
         body = b"".join(self._chunks)
         self._endpoint = None
         self._chunks.clear()
-        endpoint.infer(body, self._json_length, self._reply)
+        endpoint.submit(self._codec, (body, self._json_length), len(body), self._reply)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -134,7 +134,10 @@ class FastLane(HttpToolsProtocol):
 
     def _judge(self) -> Route | None:
         """The route, if the head is that of a plain inference request that is let in."""
-        path = _INFER_PATH.fullmatch(self._url)
+        for pattern, codec in FAST_ROUTES.items():
+            if path := pattern.fullmatch(self._url):
+                self._codec = codec
+                break
         if path is None or self.parser.get_http_version() != "1.1":
             return None
         headers = {name.lower(): value.rstrip(b" \t") for name, value in self._fields}
@@ -150,7 +153,7 @@ class FastLane(HttpToolsProtocol):
         except KilnError:
             return None
 
-    def _reply(self, answer: Encoded | Exception) -> None:
+    def _reply(self, answer: Body | Exception) -> None:
         turn, transport = self._turn, self.transport
         turn.response_complete = True
         if transport.is_closing():

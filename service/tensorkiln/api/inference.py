@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from tensorkiln import __version__
-from tensorkiln.api.bodies import chunks_of
+from tensorkiln.api.answering import answer_http
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
-from tensorkiln.errors import DeviceUnavailable, InvalidRequest, NotReady
-from tensorkiln.protocols.oip import HEADER_LENGTH, Encoded, tensor_metadata
+from tensorkiln.errors import DeviceUnavailable, NotReady
+from tensorkiln.protocols.oip import HEADER_LENGTH, OipCodec, tensor_metadata
 
 router = APIRouter(tags=["inference"])
 
@@ -73,19 +73,7 @@ async def model_ready(route: ModelRoute, services: Shared) -> Response:
 
 async def infer(route: ModelRoute, request: Request, services: Shared) -> Response:
     """Run the model on JSON or binary tensors."""
-    endpoint = await services.registry.resolve(route)
-    chunks = chunks_of(request, services.settings.max_request, "--max-request")
-    body = b"".join([chunk async for chunk in chunks])
-    given = request.headers.get(HEADER_LENGTH)
-    if given is not None and not (given.isascii() and given.isdigit() and len(given) < 19):
-        raise InvalidRequest(f"{HEADER_LENGTH} must be a number of bytes, not {given[:40]!r}")
-
-    answers: asyncio.Queue[Encoded | Exception] = asyncio.Queue()
-    endpoint.infer(body, None if given is None else int(given), answers.put_nowait)
-    answer = await answers.get()
-    if isinstance(answer, Exception):
-        raise answer
-    content, json_length = answer
+    content, json_length = await answer_http(services, route, OipCodec, request)
     if json_length is None:
         return Response(content, media_type="application/json")
     return Response(content, 200, {HEADER_LENGTH: str(json_length)}, "application/octet-stream")

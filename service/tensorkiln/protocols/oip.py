@@ -8,6 +8,7 @@ from msgspec import UNSET
 
 from tensorkiln.errors import InvalidRequest, InvalidTensor, listing
 from tensorkiln.protocols.binary_tensors import from_binary, to_binary
+from tensorkiln.protocols.codec import Body, Decoded, Limits
 from tensorkiln.protocols.json_tensors import (
     TensorReader,
     is_finite,
@@ -21,8 +22,6 @@ HEADER_LENGTH = "inference-header-content-length"
 
 Wanted: TypeAlias = list[tuple[TensorSpec, bool]]
 """The outputs to send, each with whether it goes as binary."""
-Encoded: TypeAlias = tuple[bytes, int | None]
-"""A body, and the length of its JSON if binary data follows that."""
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LONG_REPLY = 4096
@@ -31,7 +30,7 @@ _LONG_REPLY = 4096
 class OipCodec:
     """Checks requests against one model version's signature, and writes its replies."""
 
-    def __init__(self, name: str, version: str, signature: Signature) -> None:
+    def __init__(self, name: str, version: str, signature: Signature, limits: Limits) -> None:
         self._name, self._version = name, version
         self._inputs = inputs = {spec.name: spec for spec in signature.inputs}
         self._outputs = {spec.name: spec for spec in signature.outputs}
@@ -42,8 +41,8 @@ class OipCodec:
         # Most requests repeat the names, types and shapes of an earlier one.
         self._reader = lru_cache(256)(lambda *described: _reader_for(inputs, *described))
 
-    def decode(self, body: bytes, header_length: int | None) -> tuple[Tensors, Wanted, str | None]:
-        """Return the inputs, the wanted outputs and the request's id."""
+    def decode(self, message: Body) -> Decoded:
+        body, header_length = message
         if header_length is None:
             request, position = parse_request(body), len(body)
         elif header_length <= len(body):
@@ -77,9 +76,10 @@ class OipCodec:
         for name in self._unused:
             tensors.pop(name, None)
         plain = not request.outputs and request.parameters is None
-        return tensors, self._all_as_json if plain else self._wanted(request), request.id
+        return Decoded(tensors, (self._all_as_json if plain else self._wanted(request), request.id))
 
-    def encode(self, tensors: Tensors, wanted: Wanted, request_id: str | None) -> Encoded:
+    def encode(self, tensors: Tensors, form: tuple[Wanted, str | None]) -> Body:
+        wanted, request_id = form
         outputs: list[dict[str, Any]] = []
         blocks: list[memoryview] = []
         for spec, binary in wanted:

@@ -1,13 +1,19 @@
 """One model version, ready to answer."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter_ns
+from typing import Any, TypeVar
 
-from tensorkiln.protocols.oip import Encoded, OipCodec
+from tensorkiln.protocols.codec import Codec
 from tensorkiln.serving.batcher import Batcher, Result
 from tensorkiln.serving.scheduler import Scheduler
+from tensorkiln.settings import Settings
 from tensorkiln.store.catalog import Version
+
+Message = TypeVar("Message")
+Answer = TypeVar("Answer")
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -28,28 +34,41 @@ class Endpoint:
     """Holding one pins its engine, so a request in flight outlives a swap or a delete."""
 
     def __init__(
-        self, version: Version, batcher: Batcher, scheduler: Scheduler, tally: Tally
+        self,
+        version: Version,
+        batcher: Batcher,
+        scheduler: Scheduler,
+        tally: Tally,
+        settings: Settings | None = None,
     ) -> None:
+        self._settings = settings or Settings()
         self.name, self.number = version.name, version.number
         self.platform = f"{batcher.info.runtime}_{version.format}"
         self.signature = batcher.signature
         self.batcher = batcher
         self._submit = scheduler.submit
         self._tally = tally
-        self._codec = OipCodec(version.name, str(version.number), self.signature)
+        self._codecs: dict[type, Codec[Any, Any]] = {}
 
-    def infer(
-        self, body: bytes, header_length: int | None, reply: Callable[[Encoded | Exception], None]
+    def submit(
+        self,
+        kind: type[Codec[Message, Answer]],
+        message: Message,
+        size: int,
+        reply: Callable[[Answer | Exception], None],
     ) -> None:
         """Call `reply` once: at once for a request that is not valid, and otherwise later."""
         start, tally = perf_counter_ns(), self._tally
+        codec = self._codecs.get(kind) or self._codecs.setdefault(
+            kind, kind(self.name, str(self.number), self.signature, self._settings)
+        )
 
         def finish(result: Result) -> None:
-            answer: Encoded | Exception
+            answer: Answer | Exception
             try:
                 if isinstance(result, Exception):
                     raise result
-                answer = self._codec.encode(result, wanted, request_id)
+                answer = codec.encode(result, decoded.form)
                 tally.successes += 1
                 tally.success_ns += perf_counter_ns() - start
             except Exception as error:
@@ -59,8 +78,19 @@ class Endpoint:
             reply(answer)
 
         try:
-            inputs, wanted, request_id = self._codec.decode(body, header_length)
+            decoded = codec.decode(message)
         except Exception as error:
             finish(error)
         else:
-            self._submit(self.batcher, inputs, finish)
+            self._submit(self.batcher, decoded.inputs, finish)
+
+    async def infer(
+        self, kind: type[Codec[Message, Answer]], message: Message, size: int
+    ) -> Answer:
+        """Answer a message of `size` bytes. Cancelling the task gives the request up."""
+        answers: asyncio.Queue[Answer | Exception] = asyncio.Queue()
+        self.submit(kind, message, size, answers.put_nowait)
+        answer = await answers.get()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer

@@ -1,0 +1,45 @@
+"""What a protocol brings to the one request path: a way into arrays, and a way back."""
+
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import msgspec
+
+from tensorkiln.tensors import Signature, Tensors
+
+Body: TypeAlias = tuple[bytes, int | None]
+"""An HTTP body, and the length of its JSON if binary data follows that."""
+
+Message_contra = TypeVar("Message_contra", contravariant=True)
+Answer_co = TypeVar("Answer_co", covariant=True)
+
+
+class Limits(Protocol):
+    """The settings that a codec reads."""
+
+    @property
+    def max_request(self) -> int: ...
+
+
+class OtherSignature(Exception):
+    """The request is for another signature of the model, which another endpoint serves."""
+
+
+class Decoded(msgspec.Struct, gc=False):
+    inputs: Tensors
+    """Checked against the signature, and without the inputs that are unused."""
+    form: Any = None
+    """Whatever `encode` needs to know of the request."""
+    timeout: float | None = None
+    """Seconds. It can only shorten the server's deadline."""
+    priority: int = 0
+    """As in Triton: 1 is the highest, and 0 is the default."""
+
+
+class Codec(Protocol[Message_contra, Answer_co]):
+    """Made once for each endpoint. It may be called on any thread, and raises `KilnError`s."""
+
+    def __init__(self, name: str, version: str, signature: Signature, limits: Limits) -> None: ...
+
+    def decode(self, message: Message_contra, /) -> Decoded: ...
+
+    def encode(self, outputs: Tensors, form: Any, /) -> Answer_co: ...
