@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS ?= dev,tensorflow,torch
+EXTRAS ?= dev,openvino,tensorflow,torch
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 

@@ -4,5 +4,5 @@ import os
 
 __version__ = "0.1.0"
 
-# ONNX Runtime reads this as it is imported, and reports home without it.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The runtimes read these as they are imported, and report home without them.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")

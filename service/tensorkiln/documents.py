@@ -49,8 +49,11 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     """How an upload is to be compiled and served."""
 
     promote: bool = Field(True, description="False: answer only when asked for by number")
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     optimize: Literal["none", "basic", "all"] = "all"
+    tolerance: float | None = Field(
+        None, gt=0, lt=1, description="The error accepted in exchange for speed; needs `samples`"
+    )
     batching: Literal["auto", "off"] = "auto"
     input: list[str] = Field(
         [], description="NAME:DATATYPE:-1x3x224x224 states or narrows an input"
@@ -59,6 +62,13 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     signature: str | None = Field(
         None, description="The SavedModel signature or TorchScript method"
     )
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device):
+            raise ValueError(f"{device[:40]!r} is not auto, cpu, cuda or cuda:N")
+        return device
 
     @field_validator("input")
     @classmethod
@@ -71,6 +81,15 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     def _distinct_outputs(cls, names: list[str]) -> list[str]:
         _no_repeats(names)
         return names
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
+    def gpu(self) -> int:
+        """Which GPU to use, if any is used."""
+        return int(self.device.partition(":")[2] or 0)
 
     def stated_inputs(self) -> list[TensorSpec]:
         return [_input_spec(text) for text in self.input]
@@ -124,6 +143,7 @@ class EngineInfo(BaseModel, frozen=True):
     runtime: str
     provider: str
     device: Device
+    gpu: int | None = None
     precision: str
     optimization: str
     batching: bool
@@ -136,6 +156,10 @@ class EngineInfo(BaseModel, frozen=True):
     """The cost of a run depends on the shapes of its inputs alone."""
     parallel: bool = True
     """A run is long enough to gain from several threads."""
+    most_rows: int | None = None
+    """Larger batches were measured to be no quicker for each row."""
+    streams: int | None = None
+    """The most runs at a time that pay, if that is not one for each core."""
 
 
 class Portable(BaseModel):
@@ -155,5 +179,7 @@ class Build(BaseModel):
 
     engine: EngineInfo
     report: Report
+    provisional: bool = False
+    """A quicker engine may exist: the machine was busy, or time too short to try everything."""
     files: Files = {}
     artefacts: Files = {}

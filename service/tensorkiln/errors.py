@@ -54,6 +54,10 @@ class DeadlineExceeded(KilnError):
     status, code = 504, "deadline_exceeded"
 
 
+class DeviceLost(NotReady):
+    """CUDA has failed in a way that only a new process recovers from."""
+
+
 class StorageFull(KilnError):
     status, code = 507, "storage_full"
 

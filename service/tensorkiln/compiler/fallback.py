@@ -20,12 +20,12 @@ def fall_back(
     assert original.file
     runtime = original.runtime
     device: Device = "cuda" if context.device == "cuda" and original.has_gpu else "cpu"
-    if context.options.device == "cuda" != device:
+    if context.options.needs_gpu and device == "cpu":
         raise DeviceUnavailable(f"the model must run on {runtime}, which has no GPU support here")
     try:
         error = None if trials.unverifiable else _error_on(device, original, trials, context)
     except VerificationFailed:
-        if device == "cpu" or context.options.device == "cuda":
+        if device == "cpu" or context.options.needs_gpu:
             raise
         # A script may make tensors on the CPU as it goes, and then runs nowhere else.
         device = "cpu"

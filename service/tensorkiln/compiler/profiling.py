@@ -2,7 +2,6 @@
 
 import copy
 import tempfile
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 import onnx
-import onnxruntime
 
 from tensorkiln.compiler import sightings
 from tensorkiln.compiler.trial import Case, Trials
@@ -21,6 +19,7 @@ from tensorkiln.formats.onnx.graph import datatype_of
 from tensorkiln.graph.sketch import Type
 from tensorkiln.report import OpTime, Profile
 from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.engine import cancel_after
 
 _SECONDS = 10
 # The profiler keeps a record of each turn of each node, so a long loop would fill the memory.
@@ -87,16 +86,12 @@ def observe(
 
 
 def _run(engine: ort.OrtEngine, cases: list[Case], seconds: float) -> bool:
-    options = onnxruntime.RunOptions()
-    stop = threading.Timer(seconds, setattr, (options, "terminate", True))
-    stop.start()
     try:
-        for case in cases:
-            engine.run(case.inputs, spread=True, options=options)
+        with cancel_after(seconds) as cancel:
+            for case in cases:
+                engine.run(case.inputs, spread=True, cancel=cancel)
     except InferenceFailed:
         return False
-    finally:
-        stop.cancel()
     return True
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.documents import Device, Options
 from tensorkiln.errors import FormatNotInstalled
 from tensorkiln.formats.unpack import Upload
-from tensorkiln.runtimes.engine import Engine
+from tensorkiln.runtimes.engine import Runner
 from tensorkiln.tensors import Signature, Tensors
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Original:
 
     runtime: str
     signature: Signature
-    engine: Engine
+    engine: Runner
     hints: Hints = field(default_factory=Hints)
     random: str | None = None
     """The part of the model that makes it random."""

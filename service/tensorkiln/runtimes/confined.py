@@ -20,7 +20,7 @@ import numpy as np
 from tensorkiln import machine
 from tensorkiln.documents import ORIGINAL_FILE, Device
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Engine, load_on_framework
+from tensorkiln.runtimes.engine import Cancel, Runner, load_on_framework
 from tensorkiln.sandbox.child import Order
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.sandbox.launcher import start_resident
@@ -51,7 +51,9 @@ class ConfinedEngine:
         self._child = self._start()
         self._restarting = threading.Lock()
 
-    def run(self, inputs: Tensors, *, spread: bool = False) -> Tensors:
+    def run(
+        self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
+    ) -> Tensors:
         request = _encode(inputs)
         # The first death may be another request's doing, or nobody's.
         for _ in range(2):
@@ -129,7 +131,7 @@ def serve(readable: Path, writable: Path, confinement: list[str]) -> None:
     orphaned.wait()
 
 
-def _answer(engine: Engine, channel: Channel, orphaned: threading.Event) -> None:
+def _answer(engine: Runner, channel: Channel, orphaned: threading.Event) -> None:
     requests, replies = channel
     try:
         while request := requests.recv_bytes():

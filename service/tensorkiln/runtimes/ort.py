@@ -2,15 +2,16 @@
 
 import ctypes
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device
+from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, Device, EngineInfo
 from tensorkiln.errors import DeviceUnavailable, InferenceFailed, UnsupportedOp
+from tensorkiln.runtimes.engine import Cancel
 from tensorkiln.tensors import DTYPES, Array, Tensors
 
 NAME = "onnxruntime"
@@ -35,12 +36,18 @@ def session_options(threads: int = 1) -> Any:
     return options
 
 
-def open_session(model: Path | bytes, device: Device, options: Any, **more: Any) -> Any:
+def open_session(
+    model: Path | bytes,
+    device: Device,
+    options: Any,
+    cuda: dict[str, object] | None = None,
+    **more: Any,
+) -> Any:
     """A session on exactly this device: left alone, ONNX Runtime falls back to the CPU."""
     providers: list[Any] = [PROVIDERS["cpu"]]
     if device == "cuda":
         _load_cuda_libraries()
-        providers.insert(0, (PROVIDERS["cuda"], {"use_tf32": "0"}))
+        providers.insert(0, (PROVIDERS["cuda"], {"use_tf32": 0} | (cuda or {})))
     session = ort.InferenceSession(model, options, providers, enable_fallback=0, **more)
     if session.get_providers()[0] != PROVIDERS[device]:
         raise DeviceUnavailable("ONNX Runtime could not start its CUDA provider")
@@ -64,11 +71,23 @@ def explain(error: Exception) -> str:
     return " ".join(text.split())[:2000]
 
 
+def run_options(cancel: Cancel) -> Any:
+    options = ort.RunOptions()
+    cancel.on_request(partial(setattr, options, "terminate", True))
+    return options
+
+
+def load(info: EngineInfo, folder: Path, threads: int) -> "OrtEngine":
+    return OrtEngine(folder, info.device, threads, {"device_id": info.gpu or 0})
+
+
 class OrtEngine:
-    def __init__(self, folder: Path, device: Device, threads: int = 1) -> None:
+    def __init__(
+        self, folder: Path, device: Device, threads: int = 1, cuda: dict[str, object] | None = None
+    ) -> None:
         model = folder / MODEL_FILE
         self.threads = threads = threads if device == "cpu" else 1
-        self.session = self._narrow = open_session(model, device, session_options(threads))
+        self.session = self._narrow = open_session(model, device, session_options(threads), cuda)
         # Under load, one thread for each run is fastest. A second session costs little only when
         # the weights are in a file of their own, which both sessions map.
         if threads > 1 and (folder / WEIGHTS_FILE).exists():
@@ -82,7 +101,10 @@ class OrtEngine:
         ):
             raise UnsupportedOp("a model with strings cannot give BF16; cast its outputs to FP32")
 
-    def run(self, inputs: Tensors, *, spread: bool = False, options: Any = None) -> Tensors:
+    def run(
+        self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
+    ) -> Tensors:
+        options = cancel and run_options(cancel)
         session = self.session if spread else self._narrow
         try:
             # ONNX Runtime converts no bfloat16 to or from NumPy, so those go as raw memory.

@@ -27,6 +27,6 @@ class Target:
         return cls(digest_of([software, machine.cpu_features(), cores, gpu.model]), cores, gpu)
 
     def device_for(self, options: Options) -> Device:
-        if options.device == "cuda" and not self.gpu.model:
+        if options.needs_gpu and not self.gpu.model:
             raise DeviceUnavailable(f"device=cuda needs a working GPU, but {self.gpu.problem}")
         return "cuda" if self.gpu.model and options.device != "cpu" else "cpu"

@@ -10,7 +10,7 @@ from tensorkiln.documents import WARMUP_FILE, EngineInfo, Files, Portable
 from tensorkiln.errors import InferenceFailed, NotReady
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.confined import ConfinedEngine, Plan
-from tensorkiln.runtimes.engine import Engine
+from tensorkiln.runtimes.engine import COMPILED, Engine, load_compiled
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.batcher import Batcher
 from tensorkiln.store import Store
@@ -62,13 +62,14 @@ class Loader:
 
     def portable_info(self, version: Version, portable: Portable) -> EngineInfo:
         device = self._target.device_for(version.options)
-        if portable.runtime != ort.NAME and version.options.device != "cuda":
+        if portable.runtime != ort.NAME and not version.options.needs_gpu:
             # Only a compile finds out whether a framework can use the GPU.
             device = "cpu"
         return EngineInfo(
             runtime=portable.runtime,
             provider=ort.PROVIDERS[device] if portable.runtime == ort.NAME else portable.runtime,
             device=device,
+            gpu=version.options.gpu if device == "cuda" else None,
             precision=portable.precision,
             optimization="portable",
             batching=False,
@@ -99,9 +100,9 @@ class Loader:
         return batcher
 
     def _start(self, info: EngineInfo, folder: Path, folders: ExitStack) -> Engine:
+        if info.runtime in COMPILED:
+            return load_compiled(info, folder, self._target.cores)
         threads = self._target.cores if info.parallel else 1
-        if info.runtime == ort.NAME:
-            return ort.OrtEngine(folder, info.device, threads)
         scratch = Path(folders.enter_context(self._store.blobs.scratch()))
         plan = Plan(info.runtime, info.device, threads, self._allow_unconfined)
         engine = ConfinedEngine(plan, folder, scratch)

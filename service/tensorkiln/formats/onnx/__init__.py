@@ -1,9 +1,5 @@
 """ONNX, in each of its encodings."""
 
-import threading
-
-import onnxruntime
-
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.onnx import traits, walk
 from tensorkiln.formats.onnx.imported import import_onnx
@@ -11,6 +7,7 @@ from tensorkiln.formats.onnx.read import find_model
 from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.formats.unpack import Upload
 from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.engine import cancel_after
 from tensorkiln.tensors import Tensors
 
 _LOOP_SECONDS = 5
@@ -45,10 +42,5 @@ class _Impatient:
         self._engine = engine
 
     def run(self, inputs: Tensors, *, spread: bool = False) -> Tensors:
-        options = onnxruntime.RunOptions()
-        stop = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
-        stop.start()
-        try:
-            return self._engine.run(inputs, spread=spread, options=options)
-        finally:
-            stop.cancel()
+        with cancel_after(_LOOP_SECONDS) as cancel:
+            return self._engine.run(inputs, spread=spread, cancel=cancel)

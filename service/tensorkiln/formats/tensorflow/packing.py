@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel, UnsupportedOp
 from tensorkiln.formats.original import Context
-from tensorkiln.runtimes.engine import Engine, load_on_framework
+from tensorkiln.runtimes.engine import Runner, load_on_framework
 from tensorkiln.runtimes.tensorflow import NAME
 from tensorkiln.runtimes.tensorflow.values import explain, first_cause
 
@@ -27,7 +27,7 @@ def pack(files: dict[str, Path], file: Path) -> Path:
     return file
 
 
-def pack_and_load(folder: Path, context: Context) -> tuple[Path, Engine]:
+def pack_and_load(folder: Path, context: Context) -> tuple[Path, Runner]:
     files = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*"))}
     file = pack(files, context.folder / "original.zip")
     scratch = Path(tempfile.mkdtemp(dir=context.folder))
