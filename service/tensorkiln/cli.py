@@ -32,9 +32,9 @@ def main() -> None:
 
 def _run(settings: WorkerSettings) -> None:
     # Imported late, which keeps --help quick.
-    from tensorkiln import supervisor
+    from tensorkiln import logs, supervisor
 
-    supervisor.configure_logging()
+    logs.configure(settings)
     if isinstance(settings, Settings):
         supervisor.serve(settings)
     else:

@@ -1,7 +1,7 @@
 """What an operator can set. Each field is a flag, and `TENSORKILN_<FIELD>` in the environment."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ByteSize, DirectoryPath, Field, StringConstraints
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -25,6 +25,12 @@ class WorkerSettings(BaseSettings):
     allow_unconfined: bool = Field(
         False, description="open TensorFlow and PyTorch uploads even where they cannot be confined"
     )
+    log_format: Literal["json", "text"] | None = Field(
+        None, description="json or text (default: text on a terminal, else json)"
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug, info, warning or error"
+    )
 
 
 class Settings(WorkerSettings):
@@ -35,6 +41,7 @@ class Settings(WorkerSettings):
     no_compile: bool = Field(False, description="leave compiling to `tensorkiln worker`")
     api_key: Key | None = Field(None, repr=False, description="allows inference and metadata")
     admin_key: Key | None = Field(None, repr=False, description="allows everything")
+    access_log: bool = Field(False, description="log a line for every request")
     max_request: ByteSize = Field(ByteSize(256 << 20), description="largest inference request")
     max_response: ByteSize = Field(ByteSize(1 << 30), description="largest outputs of a request")
     max_queue: int = Field(4096, ge=1, description="most requests that wait for one version")

@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
 from tensorkiln.api.access import Gate, Role
+from tensorkiln.api.visits import Observer
 from tensorkiln.serving.registry import Registry, Route, route_of
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
@@ -18,6 +19,7 @@ MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 class Services:
     settings: Settings
     gate: Gate
+    observer: Observer
     store: Store
     registry: Registry
     starting: list[tuple[str, int]]

@@ -14,6 +14,8 @@ from tensorkiln.api import console, failures, graphs, inference, models, optimiz
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
+from tensorkiln.api.traces import tracing
+from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.loader import Loader
@@ -39,7 +41,9 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         gc.freeze()
         # Requests in flight make no cycles, but at the default each batch would set it off.
         gc.set_threshold(20_000)
-        yield {"services": Services(settings, gate, store, registry, starting)}
+        with tracing() as tracer:
+            observer = Observer(tracer, access_log=settings.access_log)
+            yield {"services": Services(settings, gate, observer, store, registry, starting)}
         for task in tasks:
             task.cancel()
 
@@ -67,7 +71,7 @@ async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
 
 def run_api(settings: Settings, listener: socket.socket, starting: list[tuple[str, int]]) -> None:
     config = uvicorn.Config(
-        create_app(settings, starting),
+        Visited(create_app(settings, starting)),
         http=FastLane,
         ws="none",
         loop="uvloop",
