@@ -1,15 +1,29 @@
 """What an operator can set. Each field is a flag, and `TENSORKILN_<FIELD>` in the environment."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import ByteSize, DirectoryPath, Field, StringConstraints
+from pydantic import AfterValidator, ByteSize, DirectoryPath, Field, StringConstraints
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tensorkiln import machine
 
 # Printable ASCII without spaces: anything else would not survive a trip in a header.
 Key = Annotated[str, StringConstraints(pattern=r"^[!-~]+$")]
+
+
+def _root_path(text: str) -> str:
+    path = f"/{text.strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", path, re.ASCII):
+        raise ValueError("must be a plain path such as /ml/models, with no scheme or host")
+    # A proxy may or may not take the prefix off, so it must never look like one of our own paths.
+    if re.match(r"/(v1|v2|console|docs|metrics|openapi\.json)(/|$)", path):
+        raise ValueError("must not start as one of the server's own routes does")
+    return path
+
+
+RootPath = Annotated[str, AfterValidator(_root_path)]
 
 
 class WorkerSettings(BaseSettings):
@@ -36,6 +50,7 @@ class WorkerSettings(BaseSettings):
 class Settings(WorkerSettings):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    root_path: RootPath = Field("", description="the path under which a proxy shows this server")
     models: DirectoryPath | None = Field(None, description="a folder of models to load at start")
     workers: int = Field(1, ge=1, description="number of API processes")
     no_compile: bool = Field(False, description="leave compiling to `tensorkiln worker`")

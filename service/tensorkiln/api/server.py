@@ -14,6 +14,7 @@ from tensorkiln.api import console, failures, graphs, inference, models, optimiz
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
+from tensorkiln.api.prefix import Prefixed
 from tensorkiln.api.traces import tracing
 from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
@@ -51,6 +52,7 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         title="tensorkiln",
         version=__version__,
         lifespan=lifespan,
+        servers=[{"url": settings.root_path or "/"}],
         docs_url=None,
         redoc_url=None,
         exception_handlers=dict.fromkeys(failures.HANDLED, failures.handle),
@@ -71,7 +73,7 @@ async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
 
 def run_api(settings: Settings, listener: socket.socket, starting: list[tuple[str, int]]) -> None:
     config = uvicorn.Config(
-        Visited(create_app(settings, starting)),
+        Prefixed(Visited(create_app(settings, starting)), settings.root_path),
         http=FastLane,
         ws="none",
         loop="uvloop",
