@@ -58,6 +58,9 @@ class Settings(WorkerSettings):
     admin_key: Key | None = Field(None, repr=False, description="allows everything")
     access_log: bool = Field(False, description="log a line for every request")
     max_request: ByteSize = Field(ByteSize(256 << 20), description="largest inference request")
+    max_elements: int = Field(
+        1 << 25, ge=1, description="most values in a request, besides binary numbers"
+    )
     max_response: ByteSize = Field(ByteSize(1 << 30), description="largest outputs of a request")
     max_queue: int = Field(4096, ge=1, description="most requests that wait for one version")
     max_queue_bytes: ByteSize = Field(

@@ -13,11 +13,16 @@ Message_contra = TypeVar("Message_contra", contravariant=True)
 Answer_co = TypeVar("Answer_co", covariant=True)
 
 
-class Limits(Protocol):
-    """The settings that a codec reads."""
+class Contract(msgspec.Struct, frozen=True):
+    """All that a codec knows of the version that it speaks for."""
 
-    @property
-    def max_request(self) -> int: ...
+    name: str
+    version: str
+    signature: Signature
+    signature_name: str
+    runtime: str
+    batching: bool
+    max_elements: int
 
 
 class OtherSignature(Exception):
@@ -33,12 +38,14 @@ class Decoded(msgspec.Struct, gc=False):
     """Seconds. It can only shorten the server's deadline."""
     priority: int = 0
     """As in Triton: 1 is the highest, and 0 is the default."""
+    binary: bool = False
+    """The answer will hold no numbers as text, so it costs little more than a copy."""
 
 
 class Codec(Protocol[Message_contra, Answer_co]):
     """Made once for each endpoint. It may be called on any thread, and raises `KilnError`s."""
 
-    def __init__(self, name: str, version: str, signature: Signature, limits: Limits) -> None: ...
+    def __init__(self, contract: Contract) -> None: ...
 
     def decode(self, message: Message_contra, /) -> Decoded: ...
 

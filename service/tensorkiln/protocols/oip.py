@@ -8,7 +8,7 @@ from msgspec import UNSET
 
 from tensorkiln.errors import InvalidRequest, InvalidTensor, listing
 from tensorkiln.protocols.binary_tensors import from_binary, to_binary
-from tensorkiln.protocols.codec import Body, Decoded, Limits
+from tensorkiln.protocols.codec import Body, Contract, Decoded
 from tensorkiln.protocols.json_tensors import (
     TensorReader,
     is_finite,
@@ -16,7 +16,7 @@ from tensorkiln.protocols.json_tensors import (
     to_json_with_non_finite,
 )
 from tensorkiln.protocols.oip_request import Request, TensorParameters, parse_request
-from tensorkiln.tensors import DATATYPES, Shape, Signature, Tensors, TensorSpec
+from tensorkiln.tensors import DATATYPES, Shape, Tensors, TensorSpec
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -30,8 +30,8 @@ _LONG_REPLY = 4096
 class OipCodec:
     """Checks requests against one model version's signature, and writes its replies."""
 
-    def __init__(self, name: str, version: str, signature: Signature, limits: Limits) -> None:
-        self._name, self._version = name, version
+    def __init__(self, contract: Contract) -> None:
+        self._name, self._version, signature = contract.name, contract.version, contract.signature
         self._inputs = inputs = {spec.name: spec for spec in signature.inputs}
         self._outputs = {spec.name: spec for spec in signature.outputs}
         self._required = {spec.name for spec in signature.required}

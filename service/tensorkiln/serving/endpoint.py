@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any, TypeVar
 
-from tensorkiln.protocols.codec import Codec
+from tensorkiln.protocols.codec import Codec, Contract
 from tensorkiln.serving.batcher import Batcher, Result
 from tensorkiln.serving.scheduler import Scheduler
 from tensorkiln.settings import Settings
@@ -41,11 +41,19 @@ class Endpoint:
         tally: Tally,
         settings: Settings | None = None,
     ) -> None:
-        self._settings = settings or Settings()
         self.name, self.number = version.name, version.number
         self.platform = f"{batcher.info.runtime}_{version.format}"
         self.signature = batcher.signature
         self.batcher = batcher
+        self.contract = Contract(
+            version.name,
+            str(version.number),
+            batcher.signature,
+            version.options.signature or "serving_default",
+            batcher.info.runtime,
+            batcher.info.batching,
+            (settings or Settings()).max_elements,
+        )
         self._submit = scheduler.submit
         self._tally = tally
         self._codecs: dict[type, Codec[Any, Any]] = {}
@@ -59,9 +67,7 @@ class Endpoint:
     ) -> None:
         """Call `reply` once: at once for a request that is not valid, and otherwise later."""
         start, tally = perf_counter_ns(), self._tally
-        codec = self._codecs.get(kind) or self._codecs.setdefault(
-            kind, kind(self.name, str(self.number), self.signature, self._settings)
-        )
+        codec = self._codecs.get(kind) or self._codecs.setdefault(kind, kind(self.contract))
 
         def finish(result: Result) -> None:
             answer: Answer | Exception
