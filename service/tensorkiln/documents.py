@@ -172,6 +172,9 @@ class Portable(BaseModel):
     files: Files = {}
     artefacts: Files = {}
     """What the import wrote for people to look at: graphs and optimizer state."""
+    signature_name: str | None = None
+    other_signatures: list[str] = []
+    """Those of a SavedModel that this is not. Each is compiled by a job of its own."""
 
 
 class Build(BaseModel):

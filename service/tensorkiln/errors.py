@@ -38,6 +38,10 @@ class NotFound(KilnError):
     status, code = 404, "not_found"
 
 
+class Conflict(KilnError):
+    status, code = 409, "conflict"
+
+
 class TooLarge(KilnError):
     status, code = 413, "too_large"
 
@@ -56,6 +60,12 @@ class DeadlineExceeded(KilnError):
 
 class DeviceLost(NotReady):
     """CUDA has failed in a way that only a new process recovers from."""
+
+
+class Unavailable(KilnError):
+    """The database or the blob store cannot be reached."""
+
+    status, code = 503, "not_ready"
 
 
 class StorageFull(KilnError):

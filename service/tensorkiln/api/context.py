@@ -9,6 +9,7 @@ from fastapi.security import HTTPBearer
 from tensorkiln.api.access import Gate, Role
 from tensorkiln.api.visits import Observer
 from tensorkiln.serving.registry import Registry, Route, route_of
+from tensorkiln.serving.traffic import Traffic
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 
@@ -22,6 +23,7 @@ class Services:
     observer: Observer
     store: Store
     registry: Registry
+    traffic: Traffic
     starting: list[tuple[str, int]]
     """The versions from `--models` that have yet to become ready or fail."""
 

@@ -49,7 +49,7 @@ class FastLane(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._services: Services = self.app_state["services"]
-        self._endpoints = self._services.registry.endpoints
+        self._warm = self._services.registry.warm
         self._turn = _Turn()
         self._url = b""
         self._fields: list[tuple[bytes, bytes]] = []
@@ -92,7 +92,7 @@ class FastLane(HttpToolsProtocol):
             and not self.flow.write_paused
             and parser.get_method() == b"POST"
             and parser.should_keep_alive()
-            and (endpoint := self._endpoints.get(self._route))
+            and (endpoint := self._warm(self._route))
         ):
             self._endpoint = endpoint
             self._turn.response_complete = False

@@ -1,6 +1,5 @@
 """The routes of the Open Inference Protocol."""
 
-import asyncio
 import os
 
 from fastapi import APIRouter, Request, Response
@@ -38,24 +37,18 @@ async def server_metadata() -> dict[str, object]:
 @router.get("/v2/models/stats", dependencies=needs("api"))
 async def statistics(services: Shared) -> dict[str, object]:
     """Requests and their total time, for each version that this API process has loaded."""
-    tallies = sorted(services.registry.tallies.items())
-    return {
-        "process": os.getpid(),
-        "model_stats": [
-            {"name": name, "version": str(number), "inference_stats": tally.document()}
-            for (name, number), tally in tallies
-        ],
-    }
+    return {"process": os.getpid(), "model_stats": services.traffic.statistics()}
 
 
 async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, object]:
     """The inputs and outputs of the version that would answer."""
-    endpoint = await services.registry.resolve(route)
-    numbers = await asyncio.to_thread(services.store.catalog.ready_numbers, endpoint.name)
+    endpoint = await services.registry.describe(route)
+    routing = await services.registry.routing(endpoint.name)
+    numbers = routing.ready if route[1] is None else sorted(routing.targets(route[1]))
     return {
         "name": endpoint.name,
         "version": str(endpoint.number),
-        "versions": [str(number) for number in numbers if route[1] in (None, number)],
+        "versions": [str(number) for number in numbers],
         "platform": endpoint.platform,
         "inputs": [tensor_metadata(spec) for spec in endpoint.signature.inputs if not spec.unused],
         "outputs": [tensor_metadata(spec) for spec in endpoint.signature.outputs],

@@ -11,9 +11,10 @@ from tensorkiln.api.bodies import receive_upload
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
 from tensorkiln.api.status import Model, Page, Status
 from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name
-from tensorkiln.errors import NotFound, NotReady, listing
-from tensorkiln.store.catalog import Version
+from tensorkiln.errors import NotFound, NotReady, StorageFull, listing
+from tensorkiln.store.catalog import check_not_folders
 from tensorkiln.store.intake import intake
+from tensorkiln.store.versions import Version
 
 router = APIRouter(tags=["models"])
 
@@ -37,19 +38,21 @@ async def upload(
     """A new version: the file as the body, or multipart with `model`, `samples`, `checkpoint`."""
     check_name(name)
     options, registry = Options(**query.model_dump(exclude={"wait"})), services.registry
+    # Asked again at the commit. Asking now spares a large upload that would be refused.
+    routing = await asyncio.to_thread(services.store.catalog.routing, name)
+    check_not_folders(routing)
     with intake(services.store) as parts:
         await receive_upload(request, services.settings.max_upload, parts)
-        number, created = await asyncio.to_thread(parts.commit, name, options)
+        version, created = await asyncio.to_thread(parts.commit, name, options)
 
-    version = await registry.version(name, number)
-    if query.wait or (version.settled and not created):
+    number, code = version.number, 202
+    if query.wait or version.settled:
         version = await registry.settled(name, number)
         if version.error:
-            return JSONResponse(version.error.model_dump() | {"version": str(number)}, 422)
+            code = StorageFull.status if version.error.code == StorageFull.code else 422
+            return JSONResponse(version.error.model_dump() | {"version": str(number)}, code)
         code = 201 if created else 200
-    else:
-        code = 202
-    status = Status.of(version, registry.engine_of(version)).model_dump(mode="json")
+    status = Status.of(version, routing, registry).model_dump(mode="json")
     return JSONResponse(status, code, {"location": f"/v2/models/{name}/versions/{number}/status"})
 
 
@@ -59,14 +62,11 @@ async def list_models(
 ) -> Page:
     """All models in the order of their names, a page at a time."""
     catalog, registry = services.store.catalog, services.registry
-    names = await asyncio.to_thread(catalog.names, after, limit + 1)
-    models = []
-    for name in names[:limit]:
-        history = await asyncio.to_thread(catalog.history, name, registry.target.id)
-        await registry.refresh(name)
-        statuses = [Status.of(version, registry.engine_of(version)) for version in history]
-        models.append(Model(name=name, versions=statuses))
-    return Page(models=models, next=names[limit - 1] if len(names) > limit else None)
+    page = await asyncio.to_thread(catalog.page, after, limit + 1, registry.target.id)
+    for routing, _ in page:
+        await registry.refresh(routing.name, routing.revision)
+    models = [Model.of(routing, history, registry) for routing, history in page[:limit]]
+    return Page(models=models, next=models[-1].name if len(page) > limit else None)
 
 
 async def status(route: ModelRoute, services: Shared) -> Status:
@@ -74,7 +74,7 @@ async def status(route: ModelRoute, services: Shared) -> Status:
     version = await services.registry.version(*route)
     # Whoever is told "ready" here must not be answered by the version before it.
     await services.registry.refresh(version.name)
-    return Status.of(version, services.registry.engine_of(version))
+    return Status.of(version, await services.registry.routing(version.name), services.registry)
 
 
 async def file(

@@ -10,7 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from tensorkiln import __version__
-from tensorkiln.api import console, failures, graphs, inference, models, optimizer
+from tensorkiln.api import aliases, console, failures, graphs, inference, models, optimizer
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
@@ -21,6 +21,7 @@ from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.loader import Loader
 from tensorkiln.serving.registry import Registry
+from tensorkiln.serving.traffic import Traffic
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 
@@ -35,7 +36,8 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         store = Store(settings.data_dir)
         target = Target.here()
         loader = Loader(store, target, allow_unconfined=settings.allow_unconfined)
-        registry = Registry(store, target, loader)
+        traffic = Traffic(settings, target.cores)
+        registry = Registry(store, target, loader, traffic)
         gate = Gate(settings.api_key, settings.admin_key)
         tasks = [asyncio.create_task(job) for job in (registry.watch(), _warm(registry, starting))]
         # What start-up made lives for good, and the collector need not keep walking it.
@@ -44,7 +46,9 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         gc.set_threshold(20_000)
         with tracing() as tracer:
             observer = Observer(tracer, access_log=settings.access_log)
-            yield {"services": Services(settings, gate, observer, store, registry, starting)}
+            yield {
+                "services": Services(settings, gate, observer, store, registry, traffic, starting)
+            }
         for task in tasks:
             task.cancel()
 
@@ -58,7 +62,7 @@ def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
         exception_handlers=dict.fromkeys(failures.HANDLED, failures.handle),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for routes in (inference, models, graphs, optimizer, console):
+    for routes in (inference, models, aliases, graphs, optimizer, console):
         app.include_router(routes.router)
     return app
 

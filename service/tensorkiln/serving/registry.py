@@ -1,87 +1,140 @@
-"""Maps model names to warm endpoints, and keeps that map in step with the catalog."""
+"""Maps routes to warm endpoints, and keeps that map in step with the catalog.
+
+A warm route is replaced in one step, and only by one that is warm too. That is why a swap, a change
+of alias or a delete fails no request.
+"""
 
 import asyncio
 import gc
 import logging
-from contextlib import suppress
-from typing import TypeAlias
-from weakref import WeakValueDictionary, ref
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from tensorkiln.documents import EngineInfo
-from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady
+from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady, Unavailable
 from tensorkiln.runtimes.target import Target
-from tensorkiln.serving.endpoint import Endpoint, Tally
+from tensorkiln.serving.endpoint import Endpoint
 from tensorkiln.serving.loader import Loader, Rebuilding
-from tensorkiln.serving.scheduler import Scheduler
+from tensorkiln.serving.routes import Route, Signatures, Split, WarmModel, route_of
+from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store import Store, bell
-from tensorkiln.store.catalog import Version
+from tensorkiln.store.routing import Reference, Routing, Weights
+from tensorkiln.store.versions import Version
+
+__all__ = ["Registry", "Route", "route_of"]
 
 log = logging.getLogger(__name__)
-
-Route: TypeAlias = tuple[str, int | None]
-"""A model's name, and a version's number or None for the default."""
 
 _REBUILD_WAIT_SECONDS = 60
 
 
 class Registry:
-    def __init__(self, store: Store, target: Target, loader: Loader) -> None:
+    def __init__(self, store: Store, target: Target, loader: Loader, traffic: Traffic) -> None:
         self.target = target
-        self.endpoints: dict[Route, Endpoint] = {}
-        """The routes that are warm. An entry is replaced only by one that is warm too."""
-        self.tallies: WeakValueDictionary[tuple[str, int], Tally] = WeakValueDictionary()
         self._store = store
         self._loader = loader
-        self._scheduler = Scheduler(target.cores)
+        self._traffic = traffic
+        self._models: dict[str, WarmModel] = {}
+        self._routes: dict[Route, Endpoint | Split] = {}
+        self._signatures: WeakKeyDictionary[Endpoint, Signatures] = WeakKeyDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._changed = asyncio.Event()
+        # The names whose last refresh failed.
+        self._stale: set[str] = set()
+
+    def warm(self, route: Route) -> Endpoint | None:
+        """The endpoint for one request, unless something would have to be loaded first."""
+        found = self._routes.get(route)
+        return found.draw() if isinstance(found, Split) else found
 
     async def resolve(self, route: Route) -> Endpoint:
-        if endpoint := self.endpoints.get(route):
+        """The endpoint for one request."""
+        if endpoint := self.warm(route):
             return endpoint
         deadline = asyncio.get_running_loop().time() + _REBUILD_WAIT_SECONDS
-        while True:
+        while not (endpoint := self.warm(route)):
             changed = self._changed
             try:
                 async with self._lock(route[0]):
-                    return self.endpoints.get(route) or await self._open(route)
+                    if route not in self._routes:
+                        await self._admit(*route)
             except Rebuilding:
                 if asyncio.get_running_loop().time() > deadline:
                     raise
-            await changed.wait()
+                await changed.wait()
+        return endpoint
 
-    async def refresh(self, name: str) -> None:
-        """When this returns, the name's routes reflect all that was committed before the call."""
+    async def describe(self, route: Route) -> Endpoint:
+        """As `resolve`, but always the same endpoint of a split: that of its heaviest version."""
+        await self.resolve(route)
+        model = self._models[route[0]]
+        weights = model.targets[route[1]]
+        return model.endpoints[max(weights, key=lambda number: (weights[number], number))]
+
+    async def for_signature(self, endpoint: Endpoint, name: str) -> Endpoint:
+        signatures = self._signatures[endpoint]
+        return endpoint if name == signatures.served else signatures.other(name)
+
+    def signatures(self, endpoint: Endpoint) -> dict[str, Endpoint]:
+        """Every signature that the endpoint's version serves, its own first."""
+        signatures = self._signatures[endpoint]
+        return {signatures.served: endpoint} | signatures.others
+
+    async def routing(self, name: str) -> Routing:
+        """From memory where the model is warm."""
+        if model := self._models.get(name):
+            return model.routing
+        return await asyncio.to_thread(self._store.catalog.routing, name)
+
+    async def version(self, name: str, reference: Reference) -> Version:
+        return await asyncio.to_thread(self._store.catalog.version, name, reference, self.target.id)
+
+    async def refresh(self, name: str, revision: int | None = None) -> None:
+        """Bring a model's routes up to `revision`, or to all that was committed before the call.
+
+        If the store fails, what is loaded keeps serving and `watch` tries again.
+        """
         async with self._lock(name):
-            before = {route: ref(end) for route, end in self.endpoints.items() if route[0] == name}
-            for route in before:
-                try:
-                    await self._open(route)
-                except KilnError:
-                    # A newer version that will not load must not take down the one that works.
-                    ready = await asyncio.to_thread(self._store.catalog.ready_numbers, name)
-                    if self.endpoints[route].number not in ready:
-                        del self.endpoints[route]
+            model = self._models.get(name)
+            if model is None or (revision is not None and revision <= model.routing.revision):
+                return
+            before = [ref(endpoint) for endpoint in model.endpoints.values()]
+            del model
+            try:
+                await self._follow(await asyncio.to_thread(self._store.catalog.routing, name))
+            except Exception as error:
+                if name not in self._stale and not isinstance(error, Unavailable):
+                    log.exception("%s cannot be refreshed; what is loaded keeps serving", name)
+                self._stale.add(name)
+                return
+            self._stale.discard(name)
+            kept = self._models[name].endpoints.values() if name in self._models else ()
             # The traceback of a failed request can hold a retired engine in a cycle.
-            if any(old() not in (None, self.endpoints.get(route)) for route, old in before.items()):
+            if any(old() not in (None, *kept) for old in before):
                 gc.collect()
 
     async def settled(self, name: str, number: int) -> Version:
-        """Wait until a version has failed, or is ready and warm."""
+        """Wait until a version has failed, or is ready and warm. It outwaits an outage."""
         while True:
             changed = self._changed
-            version = await self.version(name, number)
-            if version.settled:
-                break
+            with suppress(Unavailable):
+                version = await self.version(name, number)
+                if version.state == "ready":
+                    await self.refresh(name)
+                    promoted = version.options.promote
+                    if not promoted or (await self.describe((name, None))).number < number:
+                        await self.resolve((name, number))
+                if version.settled:
+                    return version
             await changed.wait()
-        if version.state == "ready":
-            await self.refresh(name)
-            if not version.options.promote or (await self.resolve((name, None))).number < number:
-                await self.resolve((name, number))
-        return version
 
-    async def version(self, name: str, number: int | None) -> Version:
-        return await asyncio.to_thread(self._store.catalog.version, name, number, self.target.id)
+    @asynccontextmanager
+    async def trying_out(self, name: str, numbers: Iterable[int]) -> AsyncIterator[None]:
+        """Load versions, or say why not. They stay warm while the block lasts."""
+        held = [await self._open(await self.version(name, number), None) for number in numbers]
+        yield
+        held.clear()
 
     def engine_of(self, version: Version) -> EngineInfo | None:
         """What runs this version here, or will once it is asked for."""
@@ -112,45 +165,112 @@ class Registry:
                 changed.set()
                 try:
                     changes = await asyncio.to_thread(self._store.catalog.changed_since, revision)
-                except Exception:
-                    log.exception("the catalog cannot be read; what is loaded keeps serving")
+                except Exception as error:
+                    if not isinstance(error, Unavailable):
+                        log.exception("the catalog cannot be read; what is loaded keeps serving")
                     continue
                 revision = max(changes.values(), default=revision)
-                # A name that is locked may be loading what the catalog said before this change.
-                for name in changes.keys() & {*self._locks, *(name for name, _ in self.endpoints)}:
-                    refreshes.create_task(self._refresh_quietly(name))
-
-    async def _refresh_quietly(self, name: str) -> None:
-        try:
-            await self.refresh(name)
-        except Exception:
-            log.exception("%s cannot be refreshed; what is loaded keeps serving", name)
+                for name in changes.keys() | self._stale.difference(self._locks):
+                    # A name that is locked may be loading what the catalog said before this change.
+                    if name in self._models or name in self._locks:
+                        refreshes.create_task(self.refresh(name, changes.get(name)))
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    async def _open(self, route: Route) -> Endpoint:
-        name, number = route
-        if number is None:
-            version = await asyncio.to_thread(self._store.catalog.default, name, self.target.id)
-        else:
-            version = await self.version(name, number)
+    async def _admit(self, name: str, reference: Reference) -> None:
+        """Make a route warm."""
+        if model := self._models.get(name):
+            # Another way to versions that are warm needs no database.
+            with suppress(NotFound):
+                weights = model.routing.targets(reference)
+                if weights.keys() <= model.endpoints.keys():
+                    model.targets[reference] = weights
+                    self._routes[name, reference] = model.choice(reference)
+                    return
+        routing = await asyncio.to_thread(self._store.catalog.routing, name)
+        while True:
+            model = await self._follow(routing)
+            try:
+                model.targets[reference] = await self._load(model, reference)
+                break
+            except (NotFound, NotReady):
+                # The version may have been deleted as it loaded, and another be the one to ask.
+                routing = await asyncio.to_thread(self._store.catalog.routing, name)
+                if routing.revision == model.routing.revision:
+                    raise
+        self._install(model)
+
+    async def _follow(self, routing: Routing) -> WarmModel:
+        """Move a model's warm routes to where `routing` leads."""
+        old, new = self._models.get(routing.name), WarmModel(routing)
+        if old is None or old.routing.revision == routing.revision:
+            return old or new
+        for reference, before in old.targets.items():
+            try:
+                new.targets[reference] = await self._load(new, reference)
+            except Unavailable:
+                raise
+            except NotFound:
+                continue
+            except KilnError as error:
+                # A newer version that will not load must not take down the one that works.
+                if not routing.unloaded and before.keys() <= set(routing.ready):
+                    log.warning("%s keeps serving as before: %s", routing.name, error)
+                    new.targets[reference] = before
+                    new.endpoints = {n: old.endpoints[n] for n in before} | new.endpoints
+        for number in old.routing.states.keys() - routing.states.keys():
+            self._traffic.forget(routing.name, number)
+        self._install(new)
+        return new
+
+    def _install(self, model: WarmModel) -> None:
+        name = model.routing.name
+        if old := self._models.pop(name, None):
+            for reference in old.targets:
+                self._routes.pop((name, reference), None)
+        if model.targets:
+            self._models[name] = model
+            self._routes.update({(name, each): model.choice(each) for each in model.targets})
+
+    async def _load(self, model: WarmModel, reference: Reference) -> Weights:
+        """Put a reference's versions among the model's endpoints, and return their weights."""
+        routing, weights, failures = model.routing, {}, []
+        routing.check_loaded()
+        for number, weight in routing.targets(reference).items():
+            try:
+                if number not in model.endpoints:
+                    version = await self.version(routing.name, number)
+                    model.endpoints[number] = await self._open(
+                        version, self._models.get(routing.name)
+                    )
+                    model.facades[number] = version.facade
+                weights[number] = weight
+            except (NotReady, DeviceUnavailable) as error:
+                failures.append(error)
+        if not weights:
+            raise failures[0]
+        for failure in failures:
+            log.warning("the other versions of its alias stand in, as %s", failure)
+        return weights
+
+    async def _open(self, version: Version, old: WarmModel | None) -> Endpoint:
+        """The endpoint of a version: that of `old`, if nothing has changed."""
         if version.state != "ready" or version.portable is None:
             cause = f": {version.error.error}" if version.error else ""
-            raise NotReady(f"version {version.number} of {name!r} is {version.state}{cause}")
+            raise NotReady(
+                f"version {version.number} of {version.name!r} is {version.state}{cause}"
+            )
         batcher = await asyncio.to_thread(self._loader.load, version)
-        current = self.endpoints.get(route)
-        if current and (current.number, current.batcher) == (version.number, batcher):
-            return current
-        tally = self.tallies.setdefault((name, version.number), Tally())
-        endpoint = Endpoint(version, batcher, self._scheduler, tally)
-        self.endpoints[route] = endpoint
+        endpoint = old.endpoints.get(version.number) if old else None
+        same = old and endpoint and (endpoint.batcher, old.facades.get(version.number))
+        if endpoint is None or same != (batcher, version.facade):
+            endpoint = self._traffic.endpoint(version, batcher)
+        signatures = Signatures(version.signature_name, {}, {})
+        for name, extra in version.extras.items():
+            try:
+                signatures.others[name] = await self._open(extra, None)
+            except (NotReady, DeviceUnavailable) as error:
+                signatures.refused[name] = extra.error.error if extra.error else str(error)
+        self._signatures[endpoint] = signatures
         return endpoint
-
-
-def route_of(name: str, version: str | None) -> Route:
-    if version is None:
-        return name, None
-    if not (version.isascii() and version.isdigit() and version[0] != "0" and len(version) < 19):
-        raise NotFound(f"there is no version {version[:40]!r} of {name!r}; versions are 1, 2, ...")
-    return name, int(version)

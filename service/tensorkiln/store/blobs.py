@@ -86,6 +86,10 @@ class Blobs:
                 file.path.replace(self.path(file.sha256))
         _sync(self._folder)
 
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.path(name).unlink(missing_ok=True)
+
     def sweep(self, wanted: set[str]) -> None:
         for path in self._folder.iterdir():
             if path.name not in wanted:

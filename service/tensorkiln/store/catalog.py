@@ -1,68 +1,49 @@
-"""Models and their versions."""
+"""Models, their versions and their aliases."""
 
-from datetime import UTC, datetime
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import sqlalchemy as sa
-from pydantic import BaseModel
 
-from tensorkiln.documents import Build, Files, Options, Part, Portable, Problem, State, recipe_of
-from tensorkiln.errors import NotFound
-from tensorkiln.report import Report
+from tensorkiln.documents import Problem, State, recipe_of
+from tensorkiln.errors import Conflict
+from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
-from tensorkiln.store.schema import builds, jobs, models, portables, versions
+from tensorkiln.store.routing import (
+    Reference,
+    Routing,
+    Weights,
+    not_found,
+    select_routing,
+    select_routings,
+)
+from tensorkiln.store.rows import Draft
+from tensorkiln.store.schema import aliases, models, versions
+from tensorkiln.store.schema import uses as uses_table
+from tensorkiln.store.versions import Version, is_version, select_versions
+
+__all__ = ["Catalog", "Version", "is_version", "select_versions"]
 
 
-class Version(BaseModel):
+@dataclass(frozen=True)
+class IndexEntry:
     name: str
     number: int
     state: State
-    created_at: str
-    options: Options
-    parts: list[Part]
-    recipe: str
-    format: str | None
-    cached: bool
-    stage: str | None
+    unloaded: bool
     error: Problem | None
-    report: Report | None
-    artefacts: Files | None
-    portable: Portable | None
-    build: Build | None
-    """The engine for the target that was asked about."""
 
     @property
-    def settled(self) -> bool:
-        return self.state in ("ready", "failed")
+    def ready(self) -> bool:
+        return self.state == "ready" and not self.unloaded
 
-    def artefact(self, name: str) -> str | None:
-        """The blob of something that the compile wrote to be looked at, even if it then failed."""
-        if self.state != "ready":
-            return (self.artefacts or {}).get(name)
-        holders = (holder.artefacts for holder in (self.build, self.portable) if holder)
-        return next((artefacts[name] for artefacts in holders if name in artefacts), None)
-
-
-def is_version(name: str, number: int) -> sa.ColumnElement[bool]:
-    return (versions.c.name == name) & (versions.c.number == number)
-
-
-def select_versions(
-    connection: sa.Connection, target: str, *where: sa.ColumnElement[bool], limit: int | None = None
-) -> list[Version]:
-    """Newest first."""
-    built = (builds.c.recipe == versions.c.recipe) & (builds.c.target == target)
-    query = (
-        sa.select(
-            versions, portables.c.document.label("portable"), builds.c.document.label("build")
-        )
-        .outerjoin(portables, portables.c.recipe == versions.c.recipe)
-        .outerjoin(builds, built)
-        .where(*where)
-        .order_by(versions.c.number.desc())
-        .limit(limit)
-    )
-    return [Version.model_validate(row) for row in connection.execute(query).mappings()]
+    @property
+    def reason(self) -> str:
+        """Why it is not ready; empty if it is."""
+        if self.error:
+            return self.error.error
+        return "unloaded" if self.unloaded else "" if self.ready else self.state
 
 
 class Catalog:
@@ -71,72 +52,65 @@ class Catalog:
         self._blobs = blobs
 
     def add(
-        self, name: str, options: Options, parts: list[Part], files: list[Staged]
-    ) -> tuple[int, bool]:
-        """Store an upload with its compile job. Return its number, and whether that is new."""
-        recipe = recipe_of(parts, options)
+        self, name: str, draft: Draft, files: list[Staged], least: int = 1
+    ) -> tuple[Version, bool]:
+        """Store an upload under a number from `least` up. Say too whether its version is new."""
+        wanted = (recipe_of(draft.parts, draft.options), draft.options, draft.facade)
         with self._database.change(models.c.name == name) as connection:
+            check_not_folders(select_routing(connection, name))
             self._blobs.keep(files)
+            rows.update_model(connection, name, owner="api", unloaded=False)
             for newest in select_versions(connection, "", versions.c.name == name, limit=1):
-                if newest.state != "failed" and (newest.recipe, newest.options) == (
-                    recipe,
-                    options,
-                ):
-                    return newest.number, False
-            number = _next_number(connection, name)
-            connection.execute(
-                versions.insert().values(
-                    name=name,
-                    number=number,
-                    state="queued",
-                    created_at=datetime.now(UTC).isoformat(),
-                    options=options.model_dump(),
-                    parts=[part.model_dump() for part in parts],
-                    recipe=recipe,
-                    cached=False,
-                )
-            )
-            connection.execute(
-                jobs.insert().values(name=name, number=number, lease_ends=0, attempts=0)
-            )
-        return number, True
+                usable = newest.state != "failed" and newest.number >= least
+                if usable and (newest.recipe, newest.options, newest.facade) == wanted:
+                    return newest, False
+            number = max(least, rows.next_number(connection, name))
+            rows.insert_version(connection, name, number, draft)
+            return select_versions(connection, "", is_version(name, number))[0], True
 
-    def version(self, name: str, number: int | None, target: str) -> Version:
-        """With no number, the newest in any state."""
+    def version(self, name: str, reference: Reference, target: str) -> Version:
+        """With no reference, the newest in any state."""
         with self._database.read() as connection:
-            found = select_versions(connection, target, _selected(name, number), limit=1)
-        if not found:
-            raise _not_found(name, number)
-        return found[0]
+            if isinstance(reference, str):
+                reference = select_routing(connection, name).leader(reference)
+            this = versions.c.name == name if reference is None else is_version(name, reference)
+            for found in select_versions(connection, target, this, limit=1):
+                return found
+            raise not_found(name, reference, select_routing(connection, name).notes)
 
-    def default(self, name: str, target: str) -> Version:
-        """The newest promoted version that is ready; failing that, the newest promoted at all."""
-        promoted = (versions.c.name == name) & versions.c.options["promote"].as_boolean()
+    def routing(self, name: str) -> Routing:
         with self._database.read() as connection:
-            for choice in (promoted & (versions.c.state == "ready"), promoted):
-                if found := select_versions(connection, target, choice, limit=1):
-                    return found[0]
-        number = self.version(name, None, target).number
-        raise NotFound(
-            f"model {name!r} has no promoted version; ask for one by number, as in "
-            f"/v2/models/{name}/versions/{number}"
-        )
+            return select_routing(connection, name)
 
     def history(self, name: str, target: str) -> list[Version]:
         """Every version of a model, oldest first."""
         with self._database.read() as connection:
             return select_versions(connection, target, versions.c.name == name)[::-1]
 
-    def ready_numbers(self, name: str) -> list[int]:
-        ready = (versions.c.name == name) & (versions.c.state == "ready")
-        with self._database.read() as connection:
-            return sorted(connection.scalars(sa.select(versions.c.number).where(ready)))
-
-    def names(self, after: str, limit: int) -> list[str]:
+    def page(self, after: str, limit: int, target: str) -> list[tuple[Routing, list[Version]]]:
+        """Models in the order of their names, each with its versions, oldest first."""
         name = versions.c.name
         query = sa.select(name).distinct().where(name > after).order_by(name).limit(limit)
         with self._database.read() as connection:
-            return list(connection.scalars(query))
+            histories: dict[str, list[Version]] = {each: [] for each in connection.scalars(query)}
+            for version in reversed(select_versions(connection, target, name.in_(histories))):
+                histories[version.name].append(version)
+            routings = select_routings(connection, histories)
+        return [(routings[each], history) for each, history in histories.items()]
+
+    def index(self) -> list[IndexEntry]:
+        """Every version of every model, without the documents that make a status large."""
+        own = versions.c
+        query = sa.select(own.name, own.number, own.state, models.c.unloaded, own.error).join(
+            models
+        )
+        with self._database.read() as connection:
+            return [
+                IndexEntry(name, number, state, unloaded, error and Problem(**error))
+                for name, number, state, unloaded, error in connection.execute(
+                    query.order_by(own.name, own.number)
+                )
+            ]
 
     def changed_since(self, revision: int) -> dict[str, int]:
         """The revision of each model that has changed."""
@@ -144,43 +118,80 @@ class Catalog:
         with self._database.read() as connection:
             return {row.name: row.revision for row in connection.execute(query)}
 
-    def delete(self, name: str, number: int | None) -> list[int]:
-        """With no number, every version. Return the numbers that went."""
-        query = versions.delete().where(_selected(name, number)).returning(versions.c.number)
+    def set_alias(self, name: str, alias: str, weights: Weights) -> Weights | None:
+        """Return the weights that it had, which undo the change."""
         with self._database.change(models.c.name == name) as connection:
-            numbers = sorted(connection.scalars(query))
-        if not numbers:
-            raise _not_found(name, number)
-        self.sweep()
+            routing = select_routing(connection, name)
+            check_ready(routing, weights)
+            connection.execute(aliases.delete().filter_by(name=name, alias=alias))
+            targets = [{"number": number, "weight": weight} for number, weight in weights.items()]
+            connection.execute(aliases.insert().values(name=name, alias=alias), targets)
+        return routing.aliases.get(alias)
+
+    def delete_alias(self, name: str, alias: str) -> Weights:
+        with self._database.change(models.c.name == name) as connection:
+            weights = select_routing(connection, name).alias(alias)
+            connection.execute(aliases.delete().filter_by(name=name, alias=alias))
+        return weights
+
+    def set_unloaded(self, name: str, unloaded: bool) -> None:
+        with self._database.change(models.c.name == name) as connection:
+            select_routing(connection, name).check_exists()
+            rows.update_model(connection, name, unloaded=unloaded)
+
+    def delete(self, name: str, reference: Reference, *, in_folder: bool = True) -> list[int]:
+        """With no reference, every version and alias. Return the numbers that went.
+
+        `in_folder` is False where the folder that a model came from no longer holds it.
+        """
+        with self._database.change(models.c.name == name) as connection:
+            routing = select_routing(connection, name)
+            numbers = list(routing.states) if reference is None else [routing.leader(reference)]
+            routing.check_exists()
+            stamped = versions.c.stamp.is_not(None) & versions.c.number.in_(numbers)
+            held = sa.select(versions.c.number).filter_by(name=name).where(stamped)
+            if in_folder and connection.execute(held).first():
+                check_not_folders(routing)
+            if reference is None:
+                connection.execute(aliases.delete().filter_by(name=name))
+            elif alias := routing.alias_of(numbers[0]):
+                raise Conflict(
+                    f"the alias {alias!r} targets version {numbers[0]} of {name!r}; "
+                    "change or delete the alias first"
+                )
+            blobs = [rows.remove_version(connection, name, number) for number in numbers]
+        self.free(set().union(*blobs))
         return numbers
 
+    def free(self, blobs: Collection[str]) -> None:
+        """Remove those of the blobs that nothing needs.
+
+        This is a write of its own: had the delete failed to commit, its files would be gone.
+        """
+        if blobs:
+            with self._database.write() as connection:
+                self._blobs.remove(uses.unused(connection, blobs))
+
     def sweep(self) -> None:
-        """Free whatever no version needs."""
+        """Free what a crash left behind."""
         with self._database.write() as connection:
-            uploads = connection.scalars(sa.select(versions.c.parts))
-            wanted = {part["sha256"] for parts in uploads for part in parts}
-            listings = list(connection.scalars(sa.select(versions.c.artefacts)))
-            for table in (portables, builds):
-                orphan = table.c.recipe.not_in(sa.select(versions.c.recipe))
-                connection.execute(table.delete().where(orphan))
-                for key in ("files", "artefacts"):
-                    listings += connection.scalars(sa.select(table.c.document[key]))
-            wanted.update(blob for files in listings if files for blob in files.values())
-            self._blobs.sweep(wanted)
+            self._blobs.sweep(set(connection.scalars(sa.select(uses_table.c.blob))))
 
 
-def _next_number(connection: sa.Connection, name: str) -> int:
-    bump = models.update().where(models.c.name == name).values(last_number=models.c.last_number + 1)
-    number: int | None = connection.scalar(bump.returning(models.c.last_number))
-    if number is None:
-        connection.execute(models.insert().values(name=name, last_number=1, revision=0))
-    return number or 1
+def check_not_folders(routing: Routing) -> None:
+    if routing.owner == "folder":
+        raise Conflict(
+            f"model {routing.name!r} comes from the folder of --models; "
+            "change it there, or use another name"
+        )
 
 
-def _selected(name: str, number: int | None) -> sa.ColumnElement[bool]:
-    return versions.c.name == name if number is None else is_version(name, number)
-
-
-def _not_found(name: str, number: int | None) -> NotFound:
-    what = f"model {name!r}" if number is None else f"version {number} of model {name!r}"
-    return NotFound(f"there is no {what}; GET /v2/models lists what there is")
+def check_ready(routing: Routing, numbers: Collection[int]) -> None:
+    for number in numbers:
+        if number not in routing.states:
+            raise not_found(routing.name, number)
+        if routing.states[number] != "ready":
+            raise Conflict(
+                f"version {number} of {routing.name!r} is {routing.states[number]}, "
+                "and an alias targets ready versions only"
+            )

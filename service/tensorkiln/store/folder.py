@@ -49,4 +49,4 @@ def _load(store: Store, name: str, path: Path) -> int:
         for version in store.catalog.history(name, target=""):
             if version.recipe == recipe and version.state != "failed":
                 return version.number
-        return upload.commit(name, Options())[0]
+        return upload.commit(name, Options())[0].number

@@ -9,6 +9,8 @@ from pathlib import Path
 from tensorkiln.documents import Options, Part, PartRole
 from tensorkiln.errors import InvalidRequest, StorageFull, TooLarge
 from tensorkiln.store import Store
+from tensorkiln.store.rows import Draft
+from tensorkiln.store.versions import Version
 
 MAX_PARTS = 10_000
 
@@ -57,7 +59,7 @@ class Intake:
             for each in self._spools.values()
         ]
 
-    def commit(self, name: str, options: Options) -> tuple[int, bool]:
+    def commit(self, name: str, options: Options) -> tuple[Version, bool]:
         """Once this returns the upload is durable. See `Catalog.add` for the result."""
         parts = self.parts()
         if not any(part.role == "model" and part.size for part in parts):
@@ -68,7 +70,7 @@ class Intake:
         self._current.file.close()
         blobs = self._store.blobs
         files = [blobs.stage(each.path, each.hash.hexdigest()) for each in self._spools.values()]
-        return self._store.catalog.add(name, options, parts, files)
+        return self._store.catalog.add(name, Draft(options, parts), files)
 
 
 @contextmanager

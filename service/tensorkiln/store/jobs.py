@@ -9,10 +9,11 @@ import sqlalchemy as sa
 
 from tensorkiln.documents import Build, Portable, Problem
 from tensorkiln.report import Report
+from tensorkiln.store import outcomes
 from tensorkiln.store.blobs import Blobs, Staged, names_of
-from tensorkiln.store.catalog import Version, is_version, select_versions
 from tensorkiln.store.database import Database
-from tensorkiln.store.schema import builds, jobs, models, portables, versions
+from tensorkiln.store.schema import builds, jobs, models, versions
+from tensorkiln.store.versions import Version, is_version, select_versions
 
 LEASE_SECONDS = 10.0
 
@@ -52,7 +53,8 @@ class Jobs:
                 if connection.execute(take).rowcount:
                     queued = versions.update().where(this, versions.c.state == "queued")
                     connection.execute(queued.values(state="compiling"))
-                    return Job(lease, target, attempts, *select_versions(connection, target, this))
+                    found = select_versions(connection, target, this, signature=row.signature)
+                    return Job(lease, target, attempts, *found)
 
     def renew(self, job: Job, stage: str | None = None) -> bool:
         """False when the job has gone to another worker, or its version was deleted."""
@@ -72,16 +74,16 @@ class Jobs:
 
     def publish(self, job: Job, portable: Portable, build: Build, files: list[Staged]) -> None:
         recipe = job.version.recipe
-        with self._database.change(_sharing(recipe)) as connection:
-            if _finish(connection, job, state="ready", format=portable.format, cached=False):
+        with self._database.change(outcomes.sharing(recipe)) as connection:
+            if _finish(connection, job):
                 self._blobs.keep(files)
-                _put(connection, portables, portable, recipe=recipe)
-                _put(connection, builds, build, recipe=recipe, target=job.target)
+                outcomes.built(connection, job.version, job.target, portable, build)
 
     def reuse(self, job: Job, portable: Portable) -> None:
         """Finish with the engine that the cache holds."""
         with self._database.change(models.c.name == job.version.name) as connection:
-            _finish(connection, job, state="ready", format=portable.format, cached=True)
+            if _finish(connection, job):
+                outcomes.reused(connection, job.version, portable)
 
     def fail(
         self,
@@ -92,25 +94,23 @@ class Jobs:
         artefacts: Sequence[Staged] = (),
     ) -> None:
         with self._database.change(models.c.name == job.version.name) as connection:
-            if job.version.state == "ready":
-                # A failed rebuild never demotes a version: its portable form keeps serving.
-                connection.execute(jobs.delete().where(_held(job)))
-            elif _finish(
-                connection,
-                job,
-                state="failed",
-                format=format,
-                error=problem.model_dump(),
-                report=report.model_dump() if report else None,
-                artefacts=names_of(artefacts),
-            ):
+            # A failed rebuild never demotes a version: its portable form keeps serving.
+            if _finish(connection, job) and job.version.state != "ready":
                 self._blobs.keep(artefacts)
+                outcomes.failed(
+                    connection, job.version, problem, format, report, names_of(artefacts)
+                )
 
     def rebuild(self, version: Version, target: str) -> None:
         """Forget the version's engine for this target, and queue a job to make it anew."""
         key = (builds.c.recipe == version.recipe) & (builds.c.target == target)
-        job = {"name": version.name, "number": version.number, "target": target}
-        with self._database.change(_sharing(version.recipe)) as connection:
+        job = {
+            "name": version.name,
+            "number": version.number,
+            "target": target,
+            "signature": version.extra,
+        }
+        with self._database.change(outcomes.sharing(version.recipe)) as connection:
             connection.execute(builds.delete().where(key))
             exists = connection.execute(
                 versions.select().where(is_version(version.name, version.number))
@@ -127,18 +127,5 @@ def _held(job: Job) -> sa.ColumnElement[bool]:
     return jobs.c.lease == job.lease
 
 
-def _sharing(recipe: str) -> sa.ColumnElement[bool]:
-    return models.c.name.in_(sa.select(versions.c.name).where(versions.c.recipe == recipe))
-
-
-def _finish(connection: sa.Connection, job: Job, **outcome: object) -> bool:
-    if not connection.execute(jobs.delete().where(_held(job))).rowcount:
-        return False
-    this = is_version(job.version.name, job.version.number)
-    connection.execute(versions.update().where(this).values(stage=None, **outcome))
-    return True
-
-
-def _put(connection: sa.Connection, table: sa.Table, record: Portable | Build, **key: str) -> None:
-    connection.execute(table.delete().filter_by(**key))
-    connection.execute(table.insert().values(**key, document=record.model_dump(mode="json")))
+def _finish(connection: sa.Connection, job: Job) -> bool:
+    return bool(connection.execute(jobs.delete().where(_held(job))).rowcount)

@@ -8,10 +8,12 @@ from sqlalchemy import (
     Double,
     ForeignKey,
     ForeignKeyConstraint,
+    Index,
     Integer,
     MetaData,
     String,
     Table,
+    false,
 )
 
 metadata = MetaData()
@@ -26,6 +28,11 @@ models = Table(
     Column("name", String, primary_key=True),
     Column("last_number", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False, index=True),
+    # "api" or "folder". Null with no versions, and for a name from format 1 until one claims it.
+    Column("owner", String),
+    Column("unloaded", Boolean, nullable=False, server_default=false()),
+    # What in the model's folder is not served as written, and why.
+    Column("notes", JSON(none_as_null=True)),
 )
 
 versions = Table(
@@ -45,6 +52,58 @@ versions = Table(
     Column("error", JSON(none_as_null=True)),
     Column("report", JSON(none_as_null=True)),
     Column("artefacts", JSON(none_as_null=True)),
+    # While `--models` holds the version: a digest of its files' sizes and times.
+    Column("stamp", String),
+    # The names, shapes and labels that a config.pbtxt gives its tensors.
+    Column("facade", JSON(none_as_null=True)),
+)
+
+
+def _of_version(ondelete: str | None) -> ForeignKeyConstraint:
+    columns = ["versions.name", "versions.number"]
+    return ForeignKeyConstraint(["name", "number"], columns, ondelete=ondelete)
+
+
+# The further signatures of a SavedModel. Each is compiled on its own, under its own recipe.
+signatures = Table(
+    "signatures",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("signature", String, primary_key=True),
+    Column("state", String, nullable=False),
+    Column("recipe", String, nullable=False, index=True),
+    Column("error", JSON(none_as_null=True)),
+    _of_version(ondelete="CASCADE"),
+)
+
+# One row for each version that an alias targets.
+aliases = Table(
+    "aliases",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("alias", String, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("weight", Double, nullable=False),
+    _of_version(ondelete=None),
+)
+
+# The numbers of deleted versions. One may come back from a folder, but only with the same bytes.
+retired = Table(
+    "retired",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    # Null where format 1 did not keep it.
+    Column("content", String),
+)
+
+# The blobs that each recipe needs, so that a delete looks at its own and no others.
+uses = Table(
+    "uses",
+    metadata,
+    Column("recipe", String, primary_key=True),
+    Column("blob", String, primary_key=True, index=True),
 )
 
 portables = Table(
@@ -74,7 +133,28 @@ jobs = Table(
     Column("lease", String),
     Column("lease_ends", Double, nullable=False),
     Column("attempts", Integer, nullable=False),
-    ForeignKeyConstraint(
-        ["name", "number"], ["versions.name", "versions.number"], ondelete="CASCADE"
-    ),
+    # Null for the signature that the version serves by default.
+    Column("signature", String),
+    # A rebuild in the background, which gives way to all other jobs.
+    Column("thorough", Boolean, nullable=False, server_default=false()),
+    _of_version(ondelete="CASCADE"),
+    Index("ix_jobs_version", "name", "number"),
+)
+
+# What the bucket holds.
+objects = Table(
+    "objects",
+    metadata,
+    Column("key", String, primary_key=True),
+    Column("sha256", String, nullable=False, index=True),
+    Column("kept", Boolean, nullable=False),
+    Column("expires", Double),
+)
+
+# When a worker with a GPU was last alive.
+gpu_workers = Table(
+    "gpu_workers",
+    metadata,
+    Column("target", String, primary_key=True),
+    Column("seen", Double, nullable=False),
 )

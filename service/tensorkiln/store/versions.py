@@ -1,0 +1,107 @@
+"""A version as the catalog holds it, and the query that reads it."""
+
+from typing import Any, Self
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from tensorkiln.documents import Build, Files, Options, Part, Portable, Problem, State, recipe_of
+from tensorkiln.report import Report
+from tensorkiln.store.facade import Facade
+from tensorkiln.store.schema import builds, portables, signatures, versions
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+class Version(BaseModel):
+    name: str
+    number: int
+    state: State
+    created_at: str
+    options: Options
+    parts: list[Part]
+    recipe: str
+    format: str | None
+    cached: bool
+    stage: str | None
+    error: Problem | None
+    report: Report | None
+    artefacts: Files | None
+    stamp: str | None
+    facade: Facade | None
+    portable: Portable | None
+    build: Build | None
+    """The engine for the target that was asked about."""
+    extra: str | None = None
+    """Set where this stands for a further signature of the version: that signature's name."""
+    extras: dict[str, "Version"] = {}
+    """The further signatures, each as a version of its own to the worker and the loader."""
+
+    @property
+    def settled(self) -> bool:
+        return self.state in ("ready", "failed")
+
+    @property
+    def signature_name(self) -> str:
+        found = self.portable.signature_name if self.portable else None
+        return found or self.options.signature or DEFAULT_SIGNATURE
+
+    def artefact(self, name: str) -> str | None:
+        """The blob of something that the compile wrote to be looked at, even if it then failed."""
+        if self.state != "ready":
+            return (self.artefacts or {}).get(name)
+        holders = (holder.artefacts for holder in (self.build, self.portable) if holder)
+        return next((artefacts[name] for artefacts in holders if name in artefacts), None)
+
+    def for_signature(self, name: str) -> Self:
+        """The same model, without the samples and options that speak of one signature's tensors."""
+        parts = [part for part in self.parts if part.role == "model"]
+        options = self.options.model_copy(update={"signature": name, "input": [], "output": []})
+        own = {"parts": parts, "options": options, "recipe": recipe_of(parts, options)}
+        return self.model_copy(update=own | {"extra": name, "extras": {}, "facade": None})
+
+
+def content_of(parts: list[Part]) -> str:
+    """Equal for the same bytes, whatever the options."""
+    return recipe_of(parts, Options())
+
+
+def is_version(name: str, number: int, table: sa.Table = versions) -> sa.ColumnElement[bool]:
+    return (table.c.name == name) & (table.c.number == number)
+
+
+def select_versions(
+    connection: sa.Connection,
+    target: str,
+    *where: sa.ColumnElement[bool],
+    limit: int | None = None,
+    signature: str | None = None,
+) -> list[Version]:
+    """Newest first. With `signature`, that further signature of each."""
+    query = _with_engines(versions, target).where(*where).order_by(versions.c.number.desc())
+    rows = connection.execute(query.limit(limit)).mappings()
+    found = [Version.model_validate(row) for row in rows]
+    for version in found:
+        if version.portable and version.portable.other_signatures:
+            version.extras = _select_extras(connection, target, version)
+    return found if signature is None else [version.extras[signature] for version in found]
+
+
+def _select_extras(connection: sa.Connection, target: str, version: Version) -> dict[str, Version]:
+    this = is_version(version.name, version.number, signatures)
+    query = _with_engines(signatures, target).where(this).order_by(signatures.c.signature)
+    return {
+        row["signature"]: Version.model_validate(
+            {**dict(version.for_signature(row["signature"])), **row}
+        )
+        for row in connection.execute(query).mappings()
+    }
+
+
+def _with_engines(table: sa.Table, target: str) -> sa.Select[Any]:
+    built = (builds.c.recipe == table.c.recipe) & (builds.c.target == target)
+    return (
+        sa.select(table, portables.c.document.label("portable"), builds.c.document.label("build"))
+        .outerjoin(portables, portables.c.recipe == table.c.recipe)
+        .outerjoin(builds, built)
+    )
