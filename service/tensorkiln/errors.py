@@ -9,6 +9,10 @@ class KilnError(Exception):
 
     status: ClassVar[int] = 500
     code: ClassVar[str] = "internal"
+    # The client fills these in from a reply.
+    request_id: str | None = None
+    version: str | None = None
+    """The version whose compile failed."""
 
     def document(self) -> dict[str, str]:
         return {"error": str(self), "code": self.code}
