@@ -1,0 +1,19 @@
+"""Runs the programs that an operator would."""
+
+import socket
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=ROOT, **options):
+    """Return what it printed. Its complaints go to the test's own output."""
+    done = subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, text=True, **options)
+    assert done.returncode == 0, f"{command} failed: {done.stdout[-3000:]}"
+    return done.stdout.strip()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
