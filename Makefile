@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: run test lint install conformance bench constraints
+.PHONY: compose-check chart-check install-check
 
 run: install
 	$(BIN)/tensorkiln serve --models models $(ARGS)
@@ -19,6 +20,18 @@ lint: install
 
 conformance: install
 	$(BIN)/python -m tests.conformance $(ARGS)
+
+# Needs Docker. VARIANT is slim, gpu or cluster.
+compose-check: export COMPOSE_FILE ?= docker-compose.yml$(VARIANT:%=:docker/compose.%.yml)
+compose-check: install
+	$(BIN)/pytest tests/deployment/check_compose.py $(ARGS)
+
+# Needs helm, kubectl, kube-apiserver, etcd and openssl.
+chart-check: install
+	$(BIN)/pytest tests/deployment/check_chart.py $(ARGS)
+
+install-check: install
+	$(BIN)/pytest tests/deployment/check_installs.py $(ARGS)
 
 bench: install
 	$(BIN)/python -m compileall -q service
