@@ -4,6 +4,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests.backends import Backends, missing
 from tests.server import Server
 
 pytest.register_assert_rewrite("tests.networks")
@@ -32,6 +33,14 @@ def start(tmp_path):
             return own
 
         yield start_server
+
+
+@pytest.fixture(scope="session")
+def backends():
+    if absent := missing():
+        pytest.skip(f"PostgreSQL and S3 are NOT tested: {', '.join(absent)} not found on PATH")
+    with Backends() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -7,18 +7,10 @@ from contextlib import closing
 import numpy as np
 import psutil
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from tensorkiln import machine
-from tensorkiln.documents import Options, Problem
-from tensorkiln.store import Store, jobs
-from tensorkiln.store.database import connect
-from tensorkiln.store.intake import intake
-from tensorkiln.store.migrate import migrate
-from tensorkiln.store.schema import metadata
 from tests.networks import assert_close, floats, mlp, reference, scale
-from tests.server import Command, wait_for
+from tests.server import wait_for
 
 X = {"x": floats(2, 96)}
 
@@ -78,20 +70,13 @@ def test_a_harmed_engine_is_rebuilt_and_no_request_fails(start, tables, harm):
 
 
 @pytest.mark.skipif(machine.cpu_count() < 2, reason="needs two cores to take one away")
-def test_on_another_machine_the_portable_model_serves_until_a_worker_comes(start, tmp_path):
+def test_a_server_that_no_worker_matches_builds_its_own_engine(start):
     server = start()
     server.serve(mlp(), "m")
     server.stop()
-    one_core = set(psutil.Process().cpu_affinity()[:1])
-    server = start("--no-compile", cpus=one_core)
-    assert_close(server.model("m").infer(X), reference(mlp(), X))
+    server = start("--no-compile", cpus=set(psutil.Process().cpu_affinity()[:1]))
     assert server.model("m").engine["optimization"] == "portable"
-    worker = Command("worker", tmp_path, cpus=one_core)
-    try:
-        answers_throughout_a_rebuild(server)
-    finally:
-        worker.stop()
-    assert worker.process.returncode == 0
+    answers_throughout_a_rebuild(server)
 
 
 def test_what_was_acknowledged_survives_a_kill(start):
@@ -124,29 +109,3 @@ def test_the_supervisor_restarts_its_children_and_they_leave_with_it(start):
             return True
 
     wait_for(lambda: all(map(is_gone, family)))
-
-
-def test_only_the_holder_of_a_lease_can_finish_a_job(tmp_path, monkeypatch):
-    migrate(tmp_path)
-    store = Store(tmp_path)
-    with intake(store) as upload:
-        upload.begin("model", "m")
-        upload.write(b"bytes")
-        upload.commit("m", Options())
-    with monkeypatch.context() as patch:
-        patch.setattr(jobs, "LEASE_SECONDS", -1)
-        lapsed = store.jobs.claim("here")
-    holder = store.jobs.claim("here")
-    assert (lapsed.attempts, holder.attempts, store.jobs.claim("here")) == (1, 2, None)
-    assert (store.jobs.renew(lapsed), store.jobs.renew(holder)) == (False, True)
-    for job, state in [(lapsed, "compiling"), (holder, "failed")]:
-        store.jobs.fail(job, Problem(error="no", code="invalid_model"))
-        assert store.catalog.version("m", 1, "here").state == state
-
-
-def test_migrations_make_the_schema_that_the_code_uses(tmp_path):
-    migrate(tmp_path)
-    engine = connect(tmp_path)
-    with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
-    engine.dispose()

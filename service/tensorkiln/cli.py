@@ -41,7 +41,7 @@ def _run(settings: WorkerSettings) -> None:
         from tensorkiln.store.migrate import migrate
         from tensorkiln.worker import run_worker
 
-        migrate(settings.data_dir)
+        migrate(settings)
         run_worker(settings)
 
 

@@ -4,7 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ByteSize, DirectoryPath, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    DirectoryPath,
+    Field,
+    SecretStr,
+    StringConstraints,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tensorkiln import machine
@@ -27,9 +35,20 @@ RootPath = Annotated[str, AfterValidator(_root_path)]
 
 
 class WorkerSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TENSORKILN_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="TENSORKILN_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
 
     data_dir: Path = Field(Path(".tensorkiln"), description="where uploads and engines are kept")
+    database_url: SecretStr | None = Field(
+        None, description="postgresql://USER:PASSWORD@HOST/DATABASE (default: SQLite)"
+    )
+    blob_url: str | None = Field(
+        None, description="s3://BUCKET/PREFIX, with the AWS_* variables (default: the data folder)"
+    )
+    cache_size: ByteSize = Field(
+        ByteSize(10 << 30), description="most to keep of --blob-url's files"
+    )
     max_upload: ByteSize = Field(ByteSize(8 << 30), description="largest upload, also unpacked")
     compile_timeout: float = Field(900, gt=0, description="seconds that one compile may take")
     compile_memory: ByteSize = Field(
@@ -45,6 +64,29 @@ class WorkerSettings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info, warning or error"
     )
+
+    # These two quote nothing of a URL, since it may hold a password.
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgres_url(cls, url: SecretStr | None) -> SecretStr | None:
+        login, host = r"[^:/@]*(:[^@]*)?@", r"(\[[0-9a-f:]+\]|[^:/@]*)(:[0-9]{1,5})?"
+        form = rf"postgres(ql)?(\+psycopg)?://({login})?{host}/[^/@?]+(\?.*)?"
+        if url is not None and not re.fullmatch(form, url.get_secret_value()):
+            raise ValueError(
+                "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %40 for @ in a password"
+            )
+        return url
+
+    @field_validator("blob_url")
+    @classmethod
+    def _s3_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"s3://[\w.-]+(/[\w.=-]+)*/?", url):
+            raise ValueError(
+                "write s3://BUCKET or s3://BUCKET/PREFIX, and give the rest as AWS_ENDPOINT_URL, "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        return url
 
 
 class Settings(WorkerSettings):

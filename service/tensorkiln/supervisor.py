@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # By name, so that each process imports only what it runs.
 _API, _WORKER = "tensorkiln.api.server:run_api", "tensorkiln.worker:run_worker"
+_BUILDER = "tensorkiln.worker:run_builder"
 _STOP_SECONDS = 25
 _RESTART_SECONDS = 1
 # By default glibc hands large blocks back at once, and every large request then pays more to fault
@@ -40,16 +41,15 @@ def serve(settings: Settings) -> None:
     # It stays open here, so connections wait out a restart instead of being refused.
     listener = _listen(settings.host, settings.port)
     address, port = listener.getsockname()[:2]
-    migrate(settings.data_dir)
+    migrate(settings)
     settings = with_admin_key(settings, address)
     if is_loopback(address):
         settings = settings.model_copy(update={"allow_unconfined": True})
-    starting = load_folder(Store(settings.data_dir), settings.models) if settings.models else []
+    starting = load_folder(Store(settings), settings.models) if settings.models else []
 
     os.environ.update(_MALLOC | dict(os.environ))
     children = [_Child(_API, settings, listener, starting) for _ in range(settings.workers)]
-    if not settings.no_compile:
-        children.append(_Child(_WORKER, settings))
+    children.append(_Child(_BUILDER if settings.no_compile else _WORKER, settings))
     log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
     try:
         while True:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from tensorkiln.errors import Forbidden, Unauthenticated
+from tensorkiln.errors import Forbidden, KilnError, Unauthenticated
 from tensorkiln.settings import Settings
 
 Role: TypeAlias = Literal["api", "admin"]
@@ -60,6 +60,8 @@ def with_admin_key(settings: Settings, address: str) -> Settings:
     """Settings under which a server that is bound to `address` is not open to anyone."""
     if settings.admin_key or (is_loopback(address) and not settings.api_key):
         return settings
+    if settings.database_url:
+        raise KilnError("replicas must share one admin key: set --admin-key to the same on each")
     return settings.model_copy(update={"admin_key": _stored_key(settings.data_dir / "admin.key")})
 
 

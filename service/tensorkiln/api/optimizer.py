@@ -53,7 +53,7 @@ def _state_of(version: Version, blobs: Blobs) -> OptimizerState:
 
 def _open_tensor(version: Version, name: str, blobs: Blobs) -> tuple[IO[bytes], int]:
     sha256 = version.artefact(TENSORS_FILE)
-    if sha256 and (opened := _open_member(blobs.path(sha256), member_of(name))):
+    if sha256 and (opened := _open_member(blobs.fetch(sha256), member_of(name))):
         return opened
     state = _state_of(version, blobs)
     tensors = [*state.state, *state.accumulators]

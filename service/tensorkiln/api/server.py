@@ -33,7 +33,7 @@ _KEEP_ALIVE_SECONDS = 75
 def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Services]]:
-        store = Store(settings.data_dir)
+        store = Store(settings)
         target = Target.here()
         loader = Loader(store, target, allow_unconfined=settings.allow_unconfined)
         traffic = Traffic(settings, target.cores)

@@ -15,12 +15,17 @@ PORTABLE_FOLDER, ENGINE_FOLDER = "portable", "engine"
 # Files to be looked at. Those of the import are kept even if the compile then fails.
 IMPORT_ARTEFACTS, BUILD_ARTEFACTS = "import-artefacts", "build-artefacts"
 
+BUILDS_FROM_PORTABLE = False
 _MOST_CRASHES = 8
-_DISPENSABLE = ("inspect", "trial", "convert", "profile", "batching")
+_DISPENSABLE = ("inspect", "trial", "convert", "profile", "batching", "tune")
 
 
 class Task(BaseModel):
     parts: list[Part]
+    portable: Portable | None = None
+    """Build from this and not from the upload. Its files lie beside the parts, by name."""
+    thorough: bool = False
+    """Nobody is waiting, so every candidate is tried."""
     options: Options
     device: Device
     cores: int

@@ -1,21 +1,18 @@
-"""Everything that outlives a process: a SQLite catalog and content-addressed blobs."""
+"""Everything that outlives a process: a catalog, a queue of jobs and content-addressed blobs."""
 
-from pathlib import Path
-
-from tensorkiln.store.bell import Bell
-from tensorkiln.store.blobs import Blobs
+from tensorkiln.settings import WorkerSettings
+from tensorkiln.store.blobs import open_blobs
 from tensorkiln.store.catalog import Catalog
 from tensorkiln.store.database import Database
 from tensorkiln.store.jobs import Jobs
 
 
 class Store:
-    """One process's handle on a data folder that `migrate` has prepared."""
+    """One process's handle on a store that `migrate` has prepared."""
 
-    def __init__(self, folder: Path) -> None:
-        self.bell = Bell(folder / "bells")
-        database = Database(folder, self.bell)
-        with database.write():
-            self.blobs = Blobs(folder)
-        self.catalog = Catalog(database, self.blobs)
-        self.jobs = Jobs(database, self.blobs)
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.database = Database(settings)
+        self.bell = self.database.bell
+        self.blobs = open_blobs(settings, self.database)
+        self.catalog = Catalog(self.database, self.blobs)
+        self.jobs = Jobs(self.database, self.blobs)

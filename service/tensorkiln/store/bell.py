@@ -1,4 +1,4 @@
-"""Wakes the other processes on a data folder after a change, so that none has to poll fast.
+"""Wakes the other processes of a store after a change, so that none has to poll fast.
 
 A ring is only a hint. Listeners read the catalog to learn what happened, and do so every
 `PATIENCE` seconds even in silence.
@@ -6,16 +6,21 @@ A ring is only a hint. Listeners read the catalog to learn what happened, and do
 
 import errno
 import os
+import threading
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-PATIENCE = 2.0
+PATIENCE = 1.0
 
 
 class Bell:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, relay: Callable[[Callable[[], None]], None]) -> None:
+        """Pipes reach the processes on this data folder. `relay` passes on rings from afar."""
         folder.mkdir(exist_ok=True)
+        self._relay = relay
         self._folder = folder
 
     def listen(self) -> int:
@@ -25,6 +30,8 @@ class Bell:
         descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         # Named only now, since `ring` removes a pipe that has no reader.
         path.rename(path.with_suffix(".fifo"))
+        ring = partial(_poke, descriptor)
+        threading.Thread(target=self._relay, args=(ring,), name="bell", daemon=True).start()
         return descriptor
 
     @staticmethod
@@ -40,3 +47,8 @@ class Bell:
             except OSError as error:
                 if error.errno == errno.ENXIO:
                     path.unlink(missing_ok=True)
+
+
+def _poke(descriptor: int) -> None:
+    with suppress(BlockingIOError):
+        os.write(descriptor, b"!")

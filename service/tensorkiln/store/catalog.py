@@ -1,12 +1,13 @@
 """Models, their versions and their aliases."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from tensorkiln.documents import Problem, State, recipe_of
-from tensorkiln.errors import Conflict
+from tensorkiln.errors import Conflict, Unavailable
 from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
@@ -58,7 +59,7 @@ class Catalog:
         wanted = (recipe_of(draft.parts, draft.options), draft.options, draft.facade)
         with self._database.change(models.c.name == name) as connection:
             check_not_folders(select_routing(connection, name))
-            self._blobs.keep(files)
+            self._blobs.keep(connection, files)
             rows.update_model(connection, name, owner="api", unloaded=False)
             for newest in select_versions(connection, "", versions.c.name == name, limit=1):
                 usable = newest.state != "failed" and newest.number >= least
@@ -169,13 +170,17 @@ class Catalog:
         This is a write of its own: had the delete failed to commit, its files would be gone.
         """
         if blobs:
-            with self._database.write() as connection:
-                self._blobs.remove(uses.unused(connection, blobs))
+            # The delete itself has been made, and a sweep frees what an outage leaves.
+            with suppress(Unavailable):
+                with self._database.write() as connection:
+                    self._blobs.remove(connection, uses.unused(connection, blobs))
+                self._blobs.purge()
 
     def sweep(self) -> None:
         """Free what a crash left behind."""
         with self._database.write() as connection:
-            self._blobs.sweep(set(connection.scalars(sa.select(uses_table.c.blob))))
+            self._blobs.sweep(connection, set(connection.scalars(sa.select(uses_table.c.blob))))
+        self._blobs.purge()
 
 
 def check_not_folders(routing: Routing) -> None:

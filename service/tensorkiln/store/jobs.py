@@ -1,6 +1,9 @@
-"""The compile queue. A worker holds a job under a lease, and only the holder can finish it."""
+"""The compile queue. A worker holds a job under a lease, and only the holder can finish it.
 
-import time
+A job is free once `lease_ends` has passed on the database's clock, so that column also puts off a
+job that nobody holds.
+"""
+
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +15,22 @@ from tensorkiln.report import Report
 from tensorkiln.store import outcomes
 from tensorkiln.store.blobs import Blobs, Staged, names_of
 from tensorkiln.store.database import Database
-from tensorkiln.store.schema import builds, jobs, models, versions
+from tensorkiln.store.schema import builds, gpu_workers, jobs, models, portables, versions
 from tensorkiln.store.versions import Version, is_version, select_versions
 
 LEASE_SECONDS = 10.0
+# How long a replica leaves a job for its target to the workers, before it builds that itself.
+REPLICA_WAIT_SECONDS = 3.0
+# Before each try at a thorough build. The last one repeats.
+THOROUGH_DELAYS = (5.0, 60.0, 240.0, 960.0, 3600.0)
+
+
+@dataclass(frozen=True)
+class Claimant:
+    target: str
+    gpu: bool = False
+    replica: bool = False
+    """It takes no uploads, and builds only the engines that no worker has built for it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,9 @@ class Job:
     lease: str
     target: str
     attempts: int
+    thorough: bool
+    """It seeks a quicker engine for a version that has one, and gives way to all other jobs."""
+    postponed: int
     version: Version
 
 
@@ -31,59 +49,88 @@ class Jobs:
         self._database = database
         self._blobs = blobs
 
-    def claim(self, target: str) -> Job | None:
-        """Take the oldest job that nobody holds and that this target can do."""
-        suits = jobs.c.target.is_(None) | (jobs.c.target == target)
-        while True:
-            free = jobs.c.lease_ends < time.time()
-            # An idle worker only reads.
-            with self._database.read() as connection:
-                query = jobs.select().where(free, suits).order_by(jobs.c.id).limit(1)
-                row = connection.execute(query).first()
-            if row is None:
-                return None
-            lease, attempts = uuid.uuid4().hex, row.attempts + 1
-            unchanged = sa.and_(
-                *(column == value for column, value in zip(jobs.c, row, strict=True))
-            )
-            take = jobs.update().where(unchanged)
-            take = take.values(lease=lease, lease_ends=_lease_end(), attempts=attempts)
-            this = is_version(row.name, row.number)
-            with self._database.write() as connection:
-                if connection.execute(take).rowcount:
-                    queued = versions.update().where(this, versions.c.state == "queued")
-                    connection.execute(queued.values(state="compiling"))
-                    found = select_versions(connection, target, this, signature=row.signature)
-                    return Job(lease, target, attempts, *found)
-
-    def renew(self, job: Job, stage: str | None = None) -> bool:
-        """False when the job has gone to another worker, or its version was deleted."""
+    def claim(self, claimant: Claimant) -> Job | None:
+        """Take the most urgent job that nobody holds and that this claimant can do."""
+        # An idle worker only reads.
+        if not self._exists(self._free_for(claimant)):
+            return None
+        lease = uuid.uuid4().hex
+        first = sa.select(jobs.c.id).where(self._free_for(claimant))
+        first = first.order_by(jobs.c.thorough, jobs.c.id).limit(1)
+        take = jobs.update().where(
+            jobs.c.id == first.with_for_update(skip_locked=True).correlate(None).scalar_subquery()
+        )
+        take = take.values(lease=lease, lease_ends=self._lease_end(), attempts=jobs.c.attempts + 1)
+        with self._database.transaction() as connection:
+            row = connection.execute(take.returning(jobs)).first()
+        if row is None:
+            return None
+        this, target = is_version(row.name, row.number), claimant.target
         with self._database.write() as connection:
-            renewal = jobs.update().where(_held(job)).values(lease_ends=_lease_end())
-            if not connection.execute(renewal).rowcount:
-                return False
-            this = is_version(job.version.name, job.version.number)
-            connection.execute(versions.update().where(this).values(stage=stage))
-            return True
+            queued = versions.update().where(this, versions.c.state == "queued")
+            connection.execute(queued.values(state="compiling"))
+            for version in select_versions(connection, target, this, signature=row.signature):
+                return Job(lease, target, row.attempts, row.thorough, row.postponed, version)
+        return None
+
+    def urgent_waits(self, claimant: Claimant) -> bool:
+        return self._exists(self._free_for(claimant) & ~jobs.c.thorough)
+
+    def offer_gpu(self, target: str) -> None:
+        """For the length of a lease, workers without a GPU pass over uploads that need one."""
+        with self._database.write() as connection:
+            connection.execute(gpu_workers.delete().filter_by(target=target))
+            connection.execute(gpu_workers.insert().values(target=target, seen=self._database.now))
+
+    def renew(self, job: Job) -> bool:
+        """False when the job has gone to another worker, or its version was deleted.
+
+        A lease that lapsed, as in an outage of the database, is revived if nobody has taken over.
+        """
+        with self._database.transaction() as connection:
+            renewal = jobs.update().filter_by(lease=job.lease).values(lease_ends=self._lease_end())
+            return bool(connection.execute(renewal).rowcount)
+
+    def report(self, job: Job, stage: str | None) -> None:
+        """Say how far a first compile has got."""
+        this = is_version(job.version.name, job.version.number) & (versions.c.state == "compiling")
+        with self._database.write() as connection:
+            still_held = sa.exists().where(self._held(job))
+            connection.execute(versions.update().where(this, still_held).values(stage=stage))
 
     def release(self, job: Job) -> None:
         """Hand a job back without counting the attempt."""
-        with self._database.change(models.c.name == job.version.name) as connection:
-            release = jobs.update().where(_held(job))
-            connection.execute(release.values(lease=None, lease_ends=0, attempts=job.attempts - 1))
+        self._hand_back(job, THOROUGH_DELAYS[0] if job.thorough else 0, job.postponed)
 
-    def publish(self, job: Job, portable: Portable, build: Build, files: list[Staged]) -> None:
-        recipe = job.version.recipe
-        with self._database.change(outcomes.sharing(recipe)) as connection:
-            if _finish(connection, job):
-                self._blobs.keep(files)
-                outcomes.built(connection, job.version, job.target, portable, build)
+    def postpone(self, job: Job) -> None:
+        """Hand back a thorough job that came to no firm result, for longer each time."""
+        count = min(job.postponed + 1, len(THOROUGH_DELAYS) - 1)
+        self._hand_back(job, THOROUGH_DELAYS[count], count)
 
-    def reuse(self, job: Job, portable: Portable) -> None:
+    def publish(
+        self, job: Job, portable: Portable | None, build: Build, files: list[Staged]
+    ) -> bool:
+        """With no `portable`, the stored one stays. False if the lease is no longer held."""
+        version = job.version
+        with self._database.change(outcomes.sharing(version.recipe)) as connection:
+            if not self._finish(connection, job):
+                return False
+            self._blobs.keep(connection, files)
+            if portable is None:
+                stored = sa.select(portables.c.document).filter_by(recipe=version.recipe)
+                portable = Portable.model_validate(connection.scalar(stored))
+            outcomes.built(connection, version, job.target, portable, build)
+            if build.provisional:
+                self._queue(connection, version, job.target, thorough=True)
+        return True
+
+    def reuse(self, job: Job, portable: Portable, build: Build) -> None:
         """Finish with the engine that the cache holds."""
         with self._database.change(models.c.name == job.version.name) as connection:
-            if _finish(connection, job):
+            if self._finish(connection, job) and job.version.state != "ready":
                 outcomes.reused(connection, job.version, portable)
+                if build.provisional:
+                    self._queue(connection, job.version, job.target, thorough=True)
 
     def fail(
         self,
@@ -94,38 +141,65 @@ class Jobs:
         artefacts: Sequence[Staged] = (),
     ) -> None:
         with self._database.change(models.c.name == job.version.name) as connection:
-            # A failed rebuild never demotes a version: its portable form keeps serving.
-            if _finish(connection, job) and job.version.state != "ready":
-                self._blobs.keep(artefacts)
+            # A failed rebuild never demotes a version: what it has keeps serving.
+            if self._finish(connection, job) and job.version.state != "ready":
+                self._blobs.keep(connection, artefacts)
                 outcomes.failed(
                     connection, job.version, problem, format, report, names_of(artefacts)
                 )
 
     def rebuild(self, version: Version, target: str) -> None:
-        """Forget the version's engine for this target, and queue a job to make it anew."""
-        key = (builds.c.recipe == version.recipe) & (builds.c.target == target)
-        job = {
-            "name": version.name,
-            "number": version.number,
-            "target": target,
-            "signature": version.extra,
-        }
+        """Forget the engine that `version` names for this target, and queue a job to make it."""
+        this = is_version(version.name, version.number)
         with self._database.change(outcomes.sharing(version.recipe)) as connection:
-            connection.execute(builds.delete().where(key))
-            exists = connection.execute(
-                versions.select().where(is_version(version.name, version.number))
-            ).first()
-            if exists and not connection.execute(jobs.select().filter_by(**job)).first():
-                connection.execute(jobs.insert().values(**job, lease_ends=0, attempts=0))
+            for current in select_versions(connection, target, this, signature=version.extra):
+                # Any other was published since the caller looked, and may well be sound.
+                if current.build in (None, version.build):
+                    connection.execute(
+                        builds.delete().filter_by(recipe=version.recipe, target=target)
+                    )
+                    self._queue(connection, version, target, thorough=False)
 
+    def _free_for(self, claimant: Claimant) -> sa.ColumnElement[bool]:
+        now, own = self._database.now, jobs.c.target == claimant.target
+        if claimant.replica:
+            return own & (jobs.c.lease_ends <= now - REPLICA_WAIT_SECONDS)
+        upload: sa.ColumnElement[bool] = jobs.c.target.is_(None)
+        if not claimant.gpu:
+            # With no such worker anywhere, it is taken all the same, to be failed with the reason.
+            gpu_at_hand = sa.exists().where(gpu_workers.c.seen > now - LEASE_SECONDS)
+            needs_gpu = sa.exists().where(
+                versions.c.name == jobs.c.name,
+                versions.c.number == jobs.c.number,
+                versions.c.options["device"].as_string().startswith("cuda"),
+            )
+            upload &= ~(gpu_at_hand & needs_gpu)
+        return (own | upload) & (jobs.c.lease_ends <= now)
 
-def _lease_end() -> float:
-    return time.time() + LEASE_SECONDS
+    def _exists(self, where: sa.ColumnElement[bool]) -> bool:
+        with self._database.read() as connection:
+            return connection.scalar(sa.select(jobs.c.id).where(where).limit(1)) is not None
 
+    def _queue(
+        self, connection: sa.Connection, version: Version, target: str, *, thorough: bool
+    ) -> None:
+        job = {"name": version.name, "number": version.number, "signature": version.extra}
+        job |= {"target": target, "thorough": thorough}
+        if not connection.execute(jobs.select().filter_by(**job)).first():
+            start = self._database.now + (THOROUGH_DELAYS[0] if thorough else 0)
+            connection.execute(jobs.insert().values(**job, lease_ends=start, attempts=0))
 
-def _held(job: Job) -> sa.ColumnElement[bool]:
-    return jobs.c.lease == job.lease
+    def _hand_back(self, job: Job, seconds: float, postponed: int) -> None:
+        free = {"lease": None, "lease_ends": self._database.now + seconds}
+        counts = {"attempts": job.attempts - 1, "postponed": postponed}
+        with self._database.change(sa.false()) as connection:
+            connection.execute(jobs.update().filter_by(lease=job.lease).values(free | counts))
 
+    def _finish(self, connection: sa.Connection, job: Job) -> bool:
+        return bool(connection.execute(jobs.delete().where(self._held(job))).rowcount)
 
-def _finish(connection: sa.Connection, job: Job) -> bool:
-    return bool(connection.execute(jobs.delete().where(_held(job))).rowcount)
+    def _held(self, job: Job) -> sa.ColumnElement[bool]:
+        return (jobs.c.lease == job.lease) & (jobs.c.lease_ends > self._database.now)
+
+    def _lease_end(self) -> sa.ColumnElement[float]:
+        return self._database.now + LEASE_SECONDS

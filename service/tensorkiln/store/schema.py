@@ -137,6 +137,7 @@ jobs = Table(
     Column("signature", String),
     # A rebuild in the background, which gives way to all other jobs.
     Column("thorough", Boolean, nullable=False, server_default=false()),
+    Column("postponed", Integer, nullable=False, server_default="0"),
     _of_version(ondelete="CASCADE"),
     Index("ix_jobs_version", "name", "number"),
 )

@@ -21,6 +21,7 @@ def upgrade() -> None:
     op.add_column(
         "jobs", sa.Column("thorough", sa.Boolean, nullable=False, server_default=sa.false())
     )
+    op.add_column("jobs", sa.Column("postponed", sa.Integer, nullable=False, server_default="0"))
     op.create_index("ix_jobs_version", "jobs", ["name", "number"])
     op.create_table(
         "signatures",

@@ -1,0 +1,61 @@
+"""Keeps hold of a job while it is worked on."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import Self, TypeVar
+
+from tensorkiln.errors import StorageFull, Unavailable
+from tensorkiln.sandbox.launcher import Abandoned
+from tensorkiln.store.jobs import LEASE_SECONDS, Claimant, Job, Jobs
+
+T = TypeVar("T")
+
+_RENEW_SECONDS = LEASE_SECONDS / 5
+_REPORT_SECONDS, _GIVE_WAY_SECONDS, _RETRY_SECONDS = 0.5, 0.1, 0.5
+
+
+class Lease:
+    def __init__(self, jobs: Jobs, job: Job, claimant: Claimant) -> None:
+        self._jobs, self._job, self._claimant = jobs, job, claimant
+        self._done = threading.Event()
+        self.stop = threading.Event()
+        """Set when the job is lost, or has to give way to a more urgent one."""
+        self.gave_way = False
+        self.progress: Callable[[], str | None] = lambda: None
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._hold, name="lease", daemon=True).start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self._done.set()
+
+    def outlast(self, step: Callable[[], T]) -> T:
+        """Repeat a step through an outage of the store, which is cheaper than a second compile."""
+        while True:
+            with suppress(Unavailable):
+                if not self._jobs.renew(self._job):
+                    raise Abandoned
+                return step()
+            if self.stop.wait(_RETRY_SECONDS):
+                raise Abandoned
+
+    def _hold(self) -> None:
+        jobs, job = self._jobs, self._job
+        renewed, reported = time.monotonic(), None
+        while not self._done.wait(_GIVE_WAY_SECONDS if job.thorough else _REPORT_SECONDS):
+            with suppress(Unavailable, StorageFull):
+                if job.thorough and jobs.urgent_waits(self._claimant):
+                    self.gave_way = True
+                    break
+                if time.monotonic() - renewed > _RENEW_SECONDS:
+                    if not jobs.renew(job):
+                        break
+                    renewed = time.monotonic()
+                if job.version.state != "ready" and (stage := self.progress()) != reported:
+                    jobs.report(job, stage)
+                    reported = stage
+        self.stop.set()
