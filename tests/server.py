@@ -87,6 +87,17 @@ class Server(Command):
             if any(link.laddr.port == self.port for link in member.net_connections())
         )
 
+    def confined_children(self):
+        """Those that run models. Each is a fork of a nursery, whose command line it keeps."""
+        found = []
+        for member in self.family():
+            with suppress(psutil.NoSuchProcess):
+                if all(
+                    "tensorkiln.sandbox.nursery" in p.cmdline() for p in (member, member.parent())
+                ):
+                    found.append(member)
+        return found
+
     def upload(self, model=None, name=None, *, files=None, **options):
         """Post a model (a proto, text or bytes) and, unless told otherwise, wait for it."""
         content = model.SerializeToString() if hasattr(model, "SerializeToString") else model

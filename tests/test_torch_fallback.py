@@ -28,15 +28,6 @@ class Spectrum(nn.Module):
         return torch.fft.rfft(x).abs()
 
 
-def children(server):
-    found = server.api_process().children()
-    return [
-        child
-        for child in found
-        if child.status() != psutil.STATUS_ZOMBIE and "confined" in " ".join(child.cmdline())
-    ]
-
-
 def test_life_of_the_child(start):
     server, net, x = start(), Inverse(), floats(2, 3, 3)
     served = server.serve(scripted(net), "inverse")
@@ -45,25 +36,25 @@ def test_life_of_the_child(start):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: assert_answers(served, net, x=floats(n, n)), range(1, 25)))
 
-    [child] = children(server)
+    [child] = server.confined_children()
     rejected = served.post({"x": x * 0})
     assert (rejected.status_code, rejected.json()["code"]) == (400, "inference_failed")
     assert "singular" in rejected.text
     assert "Traceback" not in rejected.text
-    assert children(server) == [child]
+    assert server.confined_children() == [child]
 
     child.kill()
     assert_answers(served, net, x=x)
-    [replacement] = children(server)
+    [replacement] = server.confined_children()
     assert replacement != child
 
     server.stop()
     wait_for(lambda: not replacement.is_running() or replacement.status() == psutil.STATUS_ZOMBIE)
     server = start()
     assert_answers(server.model("inverse"), net, x=x)
-    assert len(children(server)) == 1
+    assert len(server.confined_children()) == 1
     server.http.delete("/v2/models/inverse").raise_for_status()
-    wait_for(lambda: not children(server), 15)
+    wait_for(lambda: not server.confined_children(), 15)
 
 
 def test_exported_program(server):

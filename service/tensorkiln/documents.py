@@ -7,6 +7,7 @@ without a migration.
 import hashlib
 import json
 import re
+import time
 from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, Field, field_validator
@@ -160,6 +161,24 @@ class EngineInfo(BaseModel, frozen=True):
     """Larger batches were measured to be no quicker for each row."""
     streams: int | None = None
     """The most runs at a time that pay, if that is not one for each core."""
+    confined: bool = False
+    """It runs in a confined child, and not in the API process. Set when it is served."""
+    confined_reason: str | None = None
+    confined_until: str | None = None
+    """When it returns to the API process, if it is only a suspect."""
+
+
+class Quarantine(BaseModel):
+    """Keeps an engine out of the API process, which it has brought down or is suspected of it."""
+
+    reason: str
+    until: float | None
+    """Unix time. None where there is no doubt."""
+    strikes: int
+
+    @property
+    def in_force(self) -> bool:
+        return self.until is None or time.time() < self.until
 
 
 class Portable(BaseModel):
@@ -172,6 +191,7 @@ class Portable(BaseModel):
     files: Files = {}
     artefacts: Files = {}
     """What the import wrote for people to look at: graphs and optimizer state."""
+    quarantine: Quarantine | None = None
     signature_name: str | None = None
     other_signatures: list[str] = []
     """Those of a SavedModel that this is not. Each is compiled by a job of its own."""

@@ -109,5 +109,15 @@ class Settings(WorkerSettings):
         default_factory=lambda: ByteSize(machine.memory_bytes() // 8),
         description="most bytes of requests that a process holds (default: 1/8 of the memory)",
     )
+    memory_budget: ByteSize = Field(
+        default_factory=lambda: ByteSize(machine.memory_bytes() // 2),
+        description="memory for loaded engines, over all workers (default: 1/2 of the memory)",
+    )
+    run_memory: ByteSize = Field(
+        default_factory=lambda: ByteSize(machine.memory_bytes() // 4),
+        description="memory that a run may take beside its weights (default: 1/4 of the memory)",
+    )
+    grace: float = Field(10, gt=0, description="seconds that a cancelled run may take to stop")
+    probation: float = Field(600, gt=0, description="seconds that a crash's suspect is confined")
     request_timeout: float = Field(60, gt=0, description="seconds that an inference may take")
     client_timeout: float = Field(30, gt=0, description="seconds that a client may stall")

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import pkgutil
+import resource
 import signal
 import socket
 import threading
@@ -11,9 +12,12 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from typing import NoReturn
 
+from tensorkiln import logs
 from tensorkiln.api.access import is_loopback, with_admin_key
 from tensorkiln.errors import KilnError
+from tensorkiln.serving.flight_recorder import FlightRecorder
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 from tensorkiln.store.folder import load_folder
@@ -25,15 +29,11 @@ log = logging.getLogger(__name__)
 _API, _WORKER = "tensorkiln.api.server:run_api", "tensorkiln.worker:run_worker"
 _BUILDER = "tensorkiln.worker:run_builder"
 _STOP_SECONDS = 25
-_RESTART_SECONDS = 1
+# A process that keeps dying young waits twice as long each time.
+_HEALTHY_SECONDS, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 0.25, 15
 # By default glibc hands large blocks back at once, and every large request then pays more to fault
 # its pages in again than to be parsed.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
-
-
-def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tensorkiln").setLevel(logging.INFO)
 
 
 def serve(settings: Settings) -> None:
@@ -47,15 +47,19 @@ def serve(settings: Settings) -> None:
         settings = settings.model_copy(update={"allow_unconfined": True})
     starting = load_folder(Store(settings), settings.models) if settings.models else []
 
+    # Every connection and every confined model takes descriptors, and the usual soft limit is low.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.environ.update(_MALLOC | dict(os.environ))
-    children = [_Child(_API, settings, listener, starting) for _ in range(settings.workers)]
+    children = [
+        _Child(_API, settings, listener, starting, recorder=FlightRecorder())
+        for _ in range(settings.workers)
+    ]
     children.append(_Child(_BUILDER if settings.no_compile else _WORKER, settings))
     log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
     try:
-        while True:
-            wait([child.process.sentinel for child in children])
-            for child in children:
-                child.revive()
+        _supervise(children)
     except KeyboardInterrupt:
         listener.close()
     finally:
@@ -70,22 +74,51 @@ def _listen(host: str, port: int) -> socket.socket:
         raise KilnError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
+def _supervise(children: list["_Child"]) -> NoReturn:
+    while True:
+        pauses = [child.due - time.monotonic() for child in children if child.due]
+        running = [child.process.sentinel for child in children if not child.due]
+        wait(running, min(pauses, default=None))
+        for child in children:
+            child.revive()
+
+
 class _Child:
-    def __init__(self, entry: str, *arguments: object) -> None:
-        self._entry, self._arguments = entry, arguments
+    def __init__(
+        self, entry: str, *arguments: object, recorder: FlightRecorder | None = None
+    ) -> None:
+        self._entry, self._arguments, self._recorder = entry, arguments, recorder
+        self._pause = 0.0
         self._start()
 
-    def revive(self) -> None:
-        if not self.process.is_alive():
-            log.error("%s ended with code %s; restarting it", self._entry, self.process.exitcode)
-            time.sleep(max(0, self._started + _RESTART_SECONDS - time.monotonic()))
-            self._start()
-
     def _start(self) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self.process = spawn.Process(target=_run, args=(self._entry, *self._arguments))
+        self.due: float | None = None
+        """When to start it again, while it is dead."""
+        self.process = multiprocessing.get_context("spawn").Process(
+            target=_run,
+            args=(self._entry, *self._arguments),
+            kwargs={"recorder": self._recorder} if self._recorder else {},
+        )
         self.process.start()
         self._started = time.monotonic()
+
+    def revive(self) -> None:
+        if not self.due and not self.process.is_alive():
+            self._mourn()
+        if self.due and time.monotonic() >= self.due:
+            self._start()
+
+    def _mourn(self) -> None:
+        now, code = time.monotonic(), self.process.exitcode or 0
+        if self._recorder:
+            self._recorder.note_exit(code)
+        # A model that is to blame gets confined, and a wait would only punish the others.
+        cured = self._recorder and self._recorder.blames_a_model()
+        if cured or now - self._started > _HEALTHY_SECONDS:
+            self._pause = 0
+        log.error("%s ended with code %d; restarting it in %g s", self._entry, code, self._pause)
+        self.due = now + self._pause
+        self._pause = min(max(2 * self._pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
 
 def _stop(processes: list[BaseProcess]) -> None:
@@ -100,12 +133,12 @@ def _stop(processes: list[BaseProcess]) -> None:
         process.kill()
 
 
-def _run(entry: str, *arguments: object) -> None:
+def _run(entry: str, settings: Settings, *arguments: object, **options: object) -> None:
     # Ctrl-C is for the supervisor alone, which passes it on once.
     os.setpgid(0, 0)
-    configure_logging()
+    logs.configure(settings)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
-    pkgutil.resolve_name(entry)(*arguments)
+    pkgutil.resolve_name(entry)(settings, *arguments, **options)
 
 
 def _leave_with_parent() -> None:

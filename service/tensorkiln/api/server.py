@@ -19,8 +19,10 @@ from tensorkiln.api.traces import tracing
 from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
+from tensorkiln.serving.flight_recorder import FlightRecorder
 from tensorkiln.serving.loader import Loader
 from tensorkiln.serving.registry import Registry
+from tensorkiln.serving.residence import Residence
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
@@ -30,12 +32,14 @@ DRAIN_SECONDS = 20
 _KEEP_ALIVE_SECONDS = 75
 
 
-def create_app(settings: Settings, starting: list[tuple[str, int]]) -> FastAPI:
+def create_app(
+    settings: Settings, starting: list[tuple[str, int]], recorder: FlightRecorder
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Services]]:
         store = Store(settings)
         target = Target.here()
-        loader = Loader(store, target, allow_unconfined=settings.allow_unconfined)
+        loader = Loader(store, target, Residence(settings, store, target.cores, recorder))
         traffic = Traffic(settings, target.cores)
         registry = Registry(store, target, loader, traffic)
         gate = Gate(settings.api_key, settings.admin_key)
@@ -75,9 +79,15 @@ async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
         del starting[0]
 
 
-def run_api(settings: Settings, listener: socket.socket, starting: list[tuple[str, int]]) -> None:
+def run_api(
+    settings: Settings,
+    listener: socket.socket,
+    starting: list[tuple[str, int]],
+    *,
+    recorder: FlightRecorder,
+) -> None:
     config = uvicorn.Config(
-        Prefixed(Visited(create_app(settings, starting)), settings.root_path),
+        Prefixed(Visited(create_app(settings, starting, recorder)), settings.root_path),
         http=FastLane,
         ws="none",
         loop="uvloop",

@@ -20,7 +20,7 @@ from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.report import Report, Stage
 from tensorkiln.runtimes import gpu, ort
-from tensorkiln.runtimes.confined import UNCONFINED
+from tensorkiln.runtimes.hosted import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.tensors import save_inputs
 

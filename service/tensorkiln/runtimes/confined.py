@@ -1,180 +1,149 @@
-"""An Engine that lives in a confined child, for models that are programs.
+"""An Engine that lives in a confined child: for models that are programs, or that have crashed.
 
-The two sides speak MessagePack over pipes, with one pair of pipes for each run at a time.
+Runs share one child, each on a socket of its own. A crash, or the kill that stops a cancelled run,
+ends them all, so each of the others is tried again in a child that it has to itself. Only a run
+that dies there too has failed.
 """
 
-import os
 import threading
-from contextlib import suppress
-from functools import partial
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from subprocess import Popen
-from typing import TypeAlias
-from weakref import finalize
+from tempfile import TemporaryDirectory
+from weakref import WeakValueDictionary, finalize
 
-import msgspec
-import numpy as np
+import psutil
 
-from tensorkiln import machine
-from tensorkiln.documents import ORIGINAL_FILE, Device
-from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Cancel, Runner, load_on_framework
+from tensorkiln.errors import InferenceFailed, NotReady
+from tensorkiln.runtimes import hosted
+from tensorkiln.runtimes.engine import COMPILED, Cancel
+from tensorkiln.runtimes.hosted import Plan, pack, unpack
 from tensorkiln.sandbox.child import Order
-from tensorkiln.sandbox.confine import is_complete
-from tensorkiln.sandbox.launcher import start_resident
-from tensorkiln.tensors import DATATYPES, DTYPES, Shape, Tensors
+from tensorkiln.sandbox.nursery import MOST_DESCRIPTORS, Nursery
+from tensorkiln.tensors import Tensors
 
-Packed: TypeAlias = dict[str, tuple[str, Shape, bytes | list[str]]]
-Channel: TypeAlias = tuple[Connection, Connection]
-"""To read from, and to write to."""
+# A cancelled run gets as long to finish as a new child would take to start, within these bounds.
+_PATIENCE_SECONDS = (0.25, 3.0)
 
-UNCONFINED = (
-    "TensorFlow and PyTorch models are programs, and this system lacks Landlock or libseccomp to "
-    "confine them; serve on loopback, or start with --allow-unconfined"
-)
-_PLAN_FILE = "plan.json"
+_nurseries: WeakValueDictionary[str, Nursery] = WeakValueDictionary()
 
 
-class Plan(msgspec.Struct):
-    runtime: str
-    device: Device
-    threads: int
-    allow_unconfined: bool
-    descriptors: list[tuple[int, int]] = []
+class Crashed(InferenceFailed):
+    """The inputs killed a child that ran nothing else."""
+
+
+@dataclass
+class Cell:
+    """All that it takes to start a child for one model."""
+
+    plan: Plan
+    folder: Path
+    scratch: Callable[[], TemporaryDirectory[str]]
+    memory: int
+    nursery: Nursery = field(init=False)
+
+    def __post_init__(self) -> None:
+        runtime = self.plan.info.runtime
+        module = COMPILED.get(runtime, f"{__package__}.{runtime}")
+        self.nursery = _nurseries.setdefault(runtime, Nursery(f"{hosted.__name__}:serve", module))
 
 
 class ConfinedEngine:
-    def __init__(self, plan: Plan, folder: Path, scratch: Path) -> None:
-        self._start = partial(_Child, plan, folder, scratch)
-        self._child = self._start()
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+        self._child = _Child(cell)
         self._restarting = threading.Lock()
+
+    def memory(self) -> int:
+        """What the child holds beyond the pages that it shares with its nursery."""
+        with suppress(psutil.Error):
+            return self._child.process.memory_full_info().uss
+        return 0
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
     ) -> Tensors:
-        request = _encode(inputs)
-        # The first death may be another request's doing, or nobody's.
-        for _ in range(2):
-            with self._restarting:
-                if self._child.dead:
-                    self._child = self._start()
-                child = self._child
-            with suppress(EOFError, OSError):
-                return _decode(child.ask(request))
-        raise InferenceFailed("the model's process crashed on these inputs")
+        request, cancel = bytes([spread]) + pack(inputs), cancel or Cancel()
+        with self._restarting:
+            if self._child.dead:
+                self._child = _Child(self._cell)
+            shared = self._child
+        with suppress(Crashed):
+            return shared.ask(request, cancel)
+        own = _Child(self._cell)
+        try:
+            return own.ask(request, cancel)
+        finally:
+            if self._child.dead:
+                self._child = own
+            else:
+                own.end()
 
 
 class _Child:
-    def __init__(self, plan: Plan, folder: Path, scratch: Path) -> None:
-        self.dead = False
-        self._idle: SimpleQueue[Channel] = SimpleQueue()
-        plan.descriptors = []
-        for _ in range(machine.cpu_count()):
-            (reply_out, reply_in), (request_out, request_in) = os.pipe(), os.pipe()
-            self._idle.put(_channel(reply_out, request_in))
-            plan.descriptors.append((request_out, reply_in))
-        theirs = [descriptor for pair in plan.descriptors for descriptor in pair]
+    def __init__(self, cell: Cell) -> None:
+        start = time.monotonic()
+        pairs = [Pipe() for _ in range(min(cell.plan.cores, MOST_DESCRIPTORS))]
+        ours, theirs = zip(*pairs, strict=True)
+        belongings = ExitStack()
+        self.end = finalize(self, belongings.close)
+        scratch = belongings.enter_context(cell.scratch())
+        order = Order(str(cell.folder), scratch, 0, cell.memory, cell.plan.info.device == "cuda")
+        self._idle: SimpleQueue[Connection] = SimpleQueue()
         try:
-            (folder / _PLAN_FILE).write_bytes(msgspec.json.encode(plan))
-            memory = machine.memory_bytes() * 3 // 4
-            order = Order(str(folder), str(scratch), 0, memory, gpu=plan.device == "cuda")
-            process = start_resident(f"{__name__}:serve", order, theirs)
-        finally:
-            for descriptor in theirs:
-                os.close(descriptor)
-        self._end = finalize(self, _kill, process)
-        try:
-            _decode(self.ask(b""))
-        except (EOFError, OSError):
-            raise InferenceFailed("its process crashed while starting") from None
+            self.process = cell.nursery.fork(order, [end.fileno() for end in theirs])
+            belongings.callback(_kill, self.process)
+            for end in theirs:
+                end.close()
+            ours[0].send_bytes(cell.plan.model_dump_json().encode())
+            unpack(ours[0].recv_bytes())
+        except (EOFError, OSError, psutil.Error, InferenceFailed) as error:
+            self.end()
+            cause = error if isinstance(error, InferenceFailed) else "it crashed"
+            raise NotReady(f"the model's process did not start: {cause}") from None
+        for channel in ours:
+            self._idle.put(channel)
+        least, most = _PATIENCE_SECONDS
+        self._patience = min(max(time.monotonic() - start, least), most)
 
-    def ask(self, request: bytes) -> bytes:
-        replies, requests = channel = self._idle.get()
+    @property
+    def dead(self) -> bool:
+        return not self.end.alive
+
+    def ask(self, request: bytes, cancel: Cancel) -> Tensors:
+        channel = self._idle.get()
         try:
-            requests.send_bytes(request)
-            return replies.recv_bytes()
+            if not cancel.requested:
+                return unpack(self._exchange(channel, request, cancel))
         except (EOFError, OSError):
-            self.dead = True
-            self._end()
-            raise
+            self.end()
+            if not cancel.requested:
+                raise Crashed("the model's process crashed on these inputs") from None
         finally:
             self._idle.put(channel)
+        raise InferenceFailed("the run was cancelled")
+
+    def _exchange(self, channel: Connection, request: bytes, cancel: Cancel) -> bytes:
+        answered = threading.Event()
+
+        def end_unless_answered() -> None:
+            if not answered.wait(self._patience):
+                self.end()
+
+        cancel.on_request(lambda: threading.Thread(target=end_unless_answered).start())
+        try:
+            channel.send_bytes(request)
+            return channel.recv_bytes()
+        finally:
+            answered.set()
+            cancel.on_request(None)
 
 
-def _kill(process: Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
-
-
-def serve(readable: Path, writable: Path, confinement: list[str]) -> None:
-    """The child's entry point. It returns when the parent has gone."""
-    plan = msgspec.json.decode((readable / _PLAN_FILE).read_bytes(), type=Plan)
-    channels = [_channel(*pair) for pair in plan.descriptors]
-    requests, replies = channels[0]
-    requests.recv_bytes()
-    try:
-        if not (plan.allow_unconfined or is_complete(confinement)):
-            raise PermissionError(UNCONFINED)
-        scratch = Path(os.environ["TMPDIR"], "model")
-        scratch.mkdir()
-        file = readable / ORIGINAL_FILE
-        engine = load_on_framework(plan.runtime, file, plan.device, plan.threads, scratch)
-    except Exception as error:
-        replies.send_bytes(msgspec.msgpack.encode(str(error)))
-        return
-    replies.send_bytes(_encode({}))
-    orphaned = threading.Event()
-    for channel in channels:
-        threading.Thread(target=_answer, args=(engine, channel, orphaned), daemon=True).start()
-    orphaned.wait()
-
-
-def _answer(engine: Runner, channel: Channel, orphaned: threading.Event) -> None:
-    requests, replies = channel
-    try:
-        while request := requests.recv_bytes():
-            try:
-                # Copied, because a model may write into its inputs.
-                inputs = {name: array.copy() for name, array in _decode(request).items()}
-                reply = _encode(engine.run(inputs))
-            except Exception as error:
-                reply = msgspec.msgpack.encode(str(error)[:2000])
-            replies.send_bytes(reply)
-    finally:
-        orphaned.set()
-
-
-def _channel(reading: int, writing: int) -> Channel:
-    return Connection(reading, writable=False), Connection(writing, readable=False)
-
-
-def _encode(tensors: Tensors) -> bytes:
-    packed: Packed = {
-        name: (
-            DATATYPES[a.dtype],
-            a.shape,
-            a.ravel().tolist() if a.dtype == object else a.tobytes(),
-        )
-        for name, a in tensors.items()
-    }
-    return msgspec.msgpack.encode(packed)
-
-
-_unpack = msgspec.msgpack.Decoder(Packed | str).decode
-
-
-def _decode(message: bytes) -> Tensors:
-    """A message is tensors, or the text of a failure."""
-    packed: Packed | str = _unpack(message)
-    if isinstance(packed, str):
-        raise InferenceFailed(packed)
-    return {
-        name: (
-            np.array(data, object)
-            if isinstance(data, list)
-            else np.frombuffer(data, DTYPES[datatype])
-        ).reshape(shape)
-        for name, (datatype, shape, data) in packed.items()
-    }
+def _kill(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.kill()

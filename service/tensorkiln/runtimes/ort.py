@@ -20,6 +20,13 @@ PROVIDERS: dict[Device, str] = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExec
 _BF16 = DTYPES["BF16"]
 _ONNX_BFLOAT16 = 16
 _FATAL_ONLY = 4
+# The ONNX model `y = Neg(x)`. An arena shrinks only at the end of a run.
+_TRIVIAL_MODEL = bytes.fromhex(
+    "08083a2c0a0d0a017812017922034e65673a001201675a0b0a017812060a0408011200620b0a017912060a0408"
+    "01120042040a001011"
+)
+_shrinker: Any = None
+"""A session on the shared arena, once there is one."""
 
 ort.set_default_logger_severity(_FATAL_ONLY)
 
@@ -33,6 +40,35 @@ def session_options(threads: int = 1) -> Any:
     options.log_severity_level = _FATAL_ONLY
     # Threads may spin within a run, but not once it is over.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def share_arena(most_bytes: int) -> None:
+    """From now on, CPU engines take their tensors from one arena, which refuses to grow past this.
+
+    With an arena each, every engine would keep for good what its largest run had needed.
+    """
+    global _shrinker
+    cpu = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": most_bytes}))
+    _shrinker = open_session(_TRIVIAL_MODEL, "cpu", _on_shared_arena(session_options()))
+
+
+def shrink_arena() -> None:
+    if _shrinker:
+        options = ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        _shrinker.run(None, {"x": np.zeros((), np.float32)}, options)
+
+
+def _on_shared_arena(options: Any) -> Any:
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # Weights among the tensors would keep the arena from shrinking.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    # A pattern is one large block for each shape ever seen, which fragments the arena.
+    options.enable_mem_pattern = False
     return options
 
 
@@ -68,7 +104,7 @@ def explain(error: Exception) -> str:
         r"\S+\.(?:cc|h|cu|cpp):\d+ (?:.*?::.*?\)(?: const)?(?: \[with .*?\])?|\w+) ", "", text
     )
     text = re.sub(r"/\S*/scratch/\S*/", "", text)
-    return " ".join(text.split())[:2000]
+    return " ".join(text.split())[:2000] or type(error).__name__
 
 
 def run_options(cancel: Cancel) -> Any:
@@ -78,20 +114,33 @@ def run_options(cancel: Cancel) -> Any:
 
 
 def load(info: EngineInfo, folder: Path, threads: int) -> "OrtEngine":
-    return OrtEngine(folder, info.device, threads, {"device_id": info.gpu or 0})
+    # These may not have been saved with their weights packed. Packing would fill the arena.
+    unpacked = info.optimization in ("portable", "none")
+    return OrtEngine(folder, info.device, threads, {"device_id": info.gpu or 0}, arena=not unpacked)
 
 
 class OrtEngine:
     def __init__(
-        self, folder: Path, device: Device, threads: int = 1, cuda: dict[str, object] | None = None
+        self,
+        folder: Path,
+        device: Device,
+        threads: int = 1,
+        cuda: dict[str, object] | None = None,
+        *,
+        arena: bool = True,
     ) -> None:
+        def options_for(threads: int) -> Any:
+            options = session_options(threads)
+            options.enable_cpu_mem_arena = arena
+            return _on_shared_arena(options) if _shrinker and arena and device == "cpu" else options
+
         model = folder / MODEL_FILE
         self.threads = threads = threads if device == "cpu" else 1
-        self.session = self._narrow = open_session(model, device, session_options(threads), cuda)
+        self.session = self._narrow = open_session(model, device, options_for(threads), cuda)
         # Under load, one thread for each run is fastest. A second session costs little only when
         # the weights are in a file of their own, which both sessions map.
         if threads > 1 and (folder / WEIGHTS_FILE).exists():
-            self._narrow = open_session(model, device, session_options())
+            self._narrow = open_session(model, device, options_for(1))
         self._outputs = [output.name for output in self.session.get_outputs()]
         ends = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
         self._takes_bf16 = any("bfloat16" in end.type for end in ends)

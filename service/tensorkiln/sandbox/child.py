@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import sys
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -46,7 +45,3 @@ def run_confined(entry_name: str, order: Order) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(code)
-
-
-if __name__ == "__main__":
-    run_confined(sys.argv[1], msgspec.json.decode(sys.argv[2], type=Order))

@@ -6,13 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from tensorkiln.sandbox import child, zygote
+from tensorkiln.sandbox import zygote
 from tensorkiln.sandbox.child import Order
 from tensorkiln.sandbox.zygote import Exit
 
@@ -58,15 +57,10 @@ class Sandbox:
 
     def _start(self) -> subprocess.Popen[bytes]:
         pipe = subprocess.PIPE
-        return _python(zygote.__name__, self._entry, stdin=pipe, stdout=pipe, bufsize=0)
+        return start_python(zygote.__name__, self._entry, stdin=pipe, stdout=pipe, bufsize=0)
 
 
-def start_resident(entry: str, order: Order, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
-    """A confined child with no time limit, which keeps `descriptors` open."""
-    return _python(child.__name__, entry, msgspec.json.encode(order).decode(), pass_fds=descriptors)
-
-
-def _python(*arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+def start_python(*arguments: str, **options: Any) -> subprocess.Popen[bytes]:
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return subprocess.Popen(
         # -P keeps the working folder off sys.path, all of which the child may read.

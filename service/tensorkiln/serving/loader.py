@@ -1,66 +1,99 @@
-"""Turns stored files into a warm engine, and notices when they are no longer fit for that."""
+"""Chooses what runs a version: its engine or its portable model, here or in a confined child."""
 
 import logging
 import threading
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from weakref import WeakValueDictionary, finalize
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from importlib.util import find_spec
+from weakref import WeakValueDictionary
 
-from tensorkiln.documents import WARMUP_FILE, EngineInfo, Files, Portable
-from tensorkiln.errors import InferenceFailed, NotReady
+from tensorkiln.documents import WARMUP_FILE, EngineInfo, Files, Portable, digest_of
+from tensorkiln.errors import DeviceLost, DeviceUnavailable, NotReady
 from tensorkiln.runtimes import ort
-from tensorkiln.runtimes.confined import ConfinedEngine, Plan
-from tensorkiln.runtimes.engine import COMPILED, Engine, load_compiled
+from tensorkiln.runtimes.confined import Cell
+from tensorkiln.runtimes.engine import COMPILED
+from tensorkiln.runtimes.hosted import Plan
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.batcher import Batcher
+from tensorkiln.serving.checkout import Checkout
+from tensorkiln.serving.residence import Residence
+from tensorkiln.serving.resident import Resident
 from tensorkiln.store import Store
 from tensorkiln.store.blobs import Damaged
 from tensorkiln.store.catalog import Version
-from tensorkiln.tensors import load_inputs
 
 log = logging.getLogger(__name__)
+
+# What a child needs beside its runs: a framework, its threads, and copies made while loading.
+_CHILD_BYTES, _CHILD_BYTES_PER_CORE, _CHILD_COPIES = 1 << 30, 64 << 20, 4
 
 
 class Rebuilding(NotReady):
     """Neither the engine nor the portable model can be loaded until a worker has remade them."""
 
 
+class Unloadable(NotReady):
+    """The files are sound, but the runtime does not take them."""
+
+
 class Loader:
-    def __init__(self, store: Store, target: Target, *, allow_unconfined: bool) -> None:
-        self._allow_unconfined = allow_unconfined
+    def __init__(self, store: Store, target: Target, residence: Residence) -> None:
+        self.residence = residence
         self._store = store
         self._target = target
         # Versions with one recipe share an engine, for as long as any of them holds it.
-        self._loaded: WeakValueDictionary[tuple[str, bool], Batcher] = WeakValueDictionary()
+        self._opened: WeakValueDictionary[str, Batcher] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._guard = threading.Lock()
-        self._awaited: set[tuple[str, int]] = set()
+        self._awaited: set[str] = set()
+        self._unloadable: set[str] = set()
 
     def load(self, version: Version) -> Batcher:
-        """The engine of a ready version or, while that is rebuilt, its portable model."""
-        assert version.portable
+        """The engine of a ready version or, while that is unusable, its portable model."""
+        portable = version.portable
+        assert portable
         with self._guard:
             lock = self._locks.setdefault(version.recipe, threading.Lock())
         with lock:
-            if build := version.build:
-                self._awaited.discard((version.name, version.number))
-                try:
-                    return self._open(version, version.portable, build.files, build.engine)
-                except Damaged as error:
-                    log.warning("the engine of %s is unusable: %s", version.name, error)
+            if batcher := self._open_build(version, portable):
+                return batcher
             # Asked for once, so that a rebuild that fails is not tried again and again.
-            if (version.name, version.number) not in self._awaited:
-                self._awaited.add((version.name, version.number))
+            if not (version.recipe in self._awaited or version.recipe in self._unloadable):
                 self._store.jobs.rebuild(version, self._target.id)
+                self._awaited.add(version.recipe)
             try:
-                info = self.portable_info(version, version.portable)
-                return self._open(version, version.portable, version.portable.files, info)
+                info = self._portable_info(version, portable)
+                return self._open(version, portable, portable.files, info)
             except Damaged:
                 raise Rebuilding(
                     f"model {version.name!r} is being rebuilt from its upload"
                 ) from None
 
-    def portable_info(self, version: Version, portable: Portable) -> EngineInfo:
+    def engine_of(self, version: Version) -> EngineInfo | None:
+        """What runs this version here, or will once it is asked for."""
+        if version.state != "ready" or version.portable is None:
+            return None
+        if version.build and version.recipe not in self._unloadable:
+            return _placed(version.build.engine, version.portable)
+        with suppress(DeviceUnavailable):
+            return _placed(self._portable_info(version, version.portable), version.portable)
+        return None
+
+    def _open_build(self, version: Version, portable: Portable) -> Batcher | None:
+        self._unloadable.discard(version.recipe)
+        if build := version.build:
+            self._awaited.discard(version.recipe)
+            try:
+                return self._open(version, portable, build.files, build.engine)
+            except (Damaged, Unloadable) as error:
+                log.warning("the engine of %s is unusable: %s", version.name, error)
+                if isinstance(error, Unloadable):
+                    # A rebuild would make the same files.
+                    self._unloadable.add(version.recipe)
+        return None
+
+    def _portable_info(self, version: Version, portable: Portable) -> EngineInfo:
         device = self._target.device_for(version.options)
         if portable.runtime != ort.NAME and not version.options.needs_gpu:
             # Only a compile finds out whether a framework can use the GPU.
@@ -79,33 +112,60 @@ class Loader:
     def _open(
         self, version: Version, portable: Portable, files: Files, info: EngineInfo
     ) -> Batcher:
-        key = (version.recipe, info.optimization == "portable")
-        if batcher := self._loaded.get(key):
+        info = _placed(info, portable)
+        key = digest_of([version.recipe, files, info.model_dump()])
+        if batcher := self._opened.get(key):
             return batcher
+        if not find_spec(info.runtime):
+            raise Unloadable(
+                f"model {version.name!r} runs on {info.runtime}, which this server lacks; "
+                f"install tensorkiln[{info.runtime}] or use the full image"
+            )
         warmup = {name: blob for name, blob in portable.files.items() if name == WARMUP_FILE}
-        with ExitStack() as folders:
-            folder = folders.enter_context(self._store.blobs.checkout(files | warmup))
-            try:
-                engine = self._start(info, folder, folders)
-            except Exception as error:
-                cause = ort.explain(error)
-                raise NotReady(f"model {version.name!r} cannot be loaded: {cause}") from error
-            if warmup:
-                inputs = load_inputs(folder / WARMUP_FILE, portable.signature)
-                for spread in (True, False):
-                    # A random model may reject now what it took at its trial.
-                    with suppress(InferenceFailed):
-                        engine.run(inputs, spread=spread)
-        self._loaded[key] = batcher = Batcher(engine, info, portable.signature)
+        checkout = Checkout(self._store.blobs, files | warmup)
+        on_damage = partial(self._restore, version, key)
+        cell = self._cell(info, checkout)
+        resident = Resident(
+            self.residence, version.recipe, portable.signature, checkout, cell, on_damage
+        )
+        try:
+            resident.load()
+        except DeviceLost:
+            raise
+        except NotReady as error:
+            raise Unloadable(f"model {version.name!r}: {error}") from None
+        if info.confined_until and portable.quarantine and portable.quarantine.until:
+            self.residence.terms[version.recipe] = portable.quarantine.until
+        self._opened[key] = batcher = Batcher(resident, info, portable.signature)
         return batcher
 
-    def _start(self, info: EngineInfo, folder: Path, folders: ExitStack) -> Engine:
-        if info.runtime in COMPILED:
-            return load_compiled(info, folder, self._target.cores)
-        threads = self._target.cores if info.parallel else 1
-        scratch = Path(folders.enter_context(self._store.blobs.scratch()))
-        plan = Plan(info.runtime, info.device, threads, self._allow_unconfined)
-        engine = ConfinedEngine(plan, folder, scratch)
-        # The files must outlast this call, for the child that replaces one that dies.
-        finalize(engine, folders.pop_all().close)
-        return engine
+    def _cell(self, info: EngineInfo, checkout: Checkout) -> Cell:
+        settings, cores = self.residence.settings, self._target.cores
+        plan = Plan(
+            info=info,
+            cores=cores,
+            run_memory=settings.run_memory,
+            allow_unconfined=settings.allow_unconfined,
+        )
+        own = _CHILD_BYTES + _CHILD_BYTES_PER_CORE * cores + _CHILD_COPIES * checkout.size
+        return Cell(plan, checkout.folder, self._store.blobs.scratch, own + settings.run_memory)
+
+    def _restore(self, version: Version, key: str) -> None:
+        """The change to the catalog has every process open the version afresh."""
+        log.error("a file of %s was changed in place; it will be rebuilt", version.name)
+        self._opened.pop(key, None)
+        self._store.jobs.rebuild(version, self._target.id)
+
+
+def _placed(info: EngineInfo, portable: Portable) -> EngineInfo:
+    """With where it runs. A run in a child is never quick enough for the event loop."""
+    quarantine, until = portable.quarantine, None
+    if info.runtime not in COMPILED:
+        reason = f"a model on {info.runtime} is a program"
+    elif quarantine and quarantine.in_force:
+        reason = quarantine.reason
+        until = quarantine.until and datetime.fromtimestamp(quarantine.until, UTC).isoformat()
+    else:
+        return info
+    place = {"confined": True, "confined_reason": reason, "confined_until": until}
+    return info.model_copy(update=place | {"steady": False})

@@ -138,13 +138,7 @@ class Registry:
 
     def engine_of(self, version: Version) -> EngineInfo | None:
         """What runs this version here, or will once it is asked for."""
-        if version.state != "ready" or version.portable is None:
-            return None
-        if version.build:
-            return version.build.engine
-        with suppress(DeviceUnavailable):
-            return self._loader.portable_info(version, version.portable)
-        return None
+        return self._loader.engine_of(version)
 
     async def watch(self) -> None:
         """Follow the changes that other processes make, for ever."""

@@ -1,0 +1,94 @@
+"""What keeps the API process within its share of memory, beside the pool's budget.
+
+ONNX Runtime's tensors come from one arena of bounded size. Strings and other runtimes use the heap,
+so the kernel is also told how far the process may grow: past that an allocation fails, and with it
+one run, where otherwise the whole server would be killed.
+"""
+
+import ctypes
+import gc
+import platform
+import re
+import resource
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tensorkiln.runtimes import ort
+
+# For the stacks of threads that start later, and the interpreter's own needs.
+_SLACK, _SLACK_PER_CORE = 512 << 20, 32 << 20
+# Of the kernel's usual 65,530 maps, and of the few thousand tasks that a container may be held to.
+_MOST_MAPS, _MOST_THREADS = 48_000, 2_000
+_EXHAUSTED = re.compile(
+    r"bad.alloc|MemoryError|Available memory of|OOM when|out of memory"
+    r"|(?:failed to|unable to|cannot|can't) allocate",
+    re.IGNORECASE,
+)
+
+
+def is_exhaustion(error: Exception) -> bool:
+    """No runtime has an exception class for it."""
+    return isinstance(error, MemoryError) or bool(_EXHAUSTED.search(str(error)))
+
+
+def is_arena_full(error: Exception) -> bool:
+    return "Available memory of" in str(error)
+
+
+class Ceiling:
+    """Lets the process grow by `headroom` beyond what it held after the last load."""
+
+    def __init__(self, headroom: int, cores: int) -> None:
+        self._headroom = headroom + _SLACK + _SLACK_PER_CORE * cores
+        self._given = resource.getrlimit(resource.RLIMIT_DATA)
+        self._loads = 0
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def lower(self) -> None:
+        self._count(0)
+
+    def _count(self, loads: int) -> None:
+        if sys.platform != "linux":
+            return
+        with self._lock:
+            self._loads += loads
+            limit, hard = self._given
+            if not self._loads:
+                wanted = psutil.Process().memory_info().data + self._headroom
+                limit = wanted if limit == resource.RLIM_INFINITY else min(limit, wanted)
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def is_crowded() -> bool:
+    """Many engines can use up maps, threads or descriptors long before they fill the budget."""
+    process, maps = psutil.Process(), Path("/proc/self/maps")
+    return (
+        process.num_threads() > _MOST_THREADS
+        or process.num_fds() > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
+        or (maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPS)
+    )
+
+
+def give_back() -> None:
+    """Return to the system what is free but still held."""
+    gc.collect()
+    ort.shrink_arena()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,195 @@
+"""An Engine that is loaded on demand, may be unloaded between runs, and is watched as it runs."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from weakref import finalize, ref
+
+from tensorkiln.documents import WARMUP_FILE, EngineInfo
+from tensorkiln.errors import DeviceLost, InferenceFailed, NotReady
+from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.confined import Cell, ConfinedEngine, Crashed
+from tensorkiln.runtimes.engine import Cancel, Engine, load_compiled
+from tensorkiln.serving import memory
+from tensorkiln.serving.checkout import Checkout
+from tensorkiln.serving.flight_recorder import tag_of
+from tensorkiln.serving.residence import Residence
+from tensorkiln.tensors import Signature, Tensors, load_inputs
+
+# What a session takes beside its weights.
+_OVERHEAD = 512 << 10
+# Growth past this many times the files' size is taken to be the doing of other threads.
+_MOST_GROWTH = 4
+_SHORTEST_TURN_SECONDS = 0.05
+# How long an engine that has just been loaded waits for the requests that it was loaded for.
+_FIRST_RUN_SECONDS = 0.5
+_POLL_SECONDS = 0.002
+# One at a time in each process, or retries together could take any amount of memory.
+_retrying = threading.Lock()
+
+
+class Resident:
+    def __init__(
+        self,
+        residence: Residence,
+        recipe: str,
+        signature: Signature,
+        files: Checkout,
+        cell: Cell,
+        on_damage: Callable[[], object],
+    ) -> None:
+        self.info: EngineInfo = cell.plan.info
+        self.loaded = False
+        self.damaged = False
+        self.size = files.size + _OVERHEAD
+        """Bytes: a guess until it has been loaded once."""
+        self.used_at = self._loaded_at = self._turn_ends = 0.0
+        self._residence, self._watchdog = residence, residence.watchdog
+        self._recipe, self._signature, self._files, self._cell = recipe, signature, files, cell
+        self._on_damage = on_damage
+        # What a child does cannot harm this process, so it is not blamed for a crash here.
+        self._suspect = None if self.info.confined else recipe
+        self._tag = tag_of(recipe) if self._suspect else 0
+        self._engine: Engine | None = None
+        self._loading = threading.Lock()
+        self._waking: Future[None] | None = None
+        self._warm = False
+        finalize(self, setattr, residence, "untidy", True)
+
+    def run(
+        self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
+    ) -> Tensors:
+        """This blocks while an unloaded engine is loaded. `wake` does that in the background."""
+        try:
+            outputs = self._run(inputs, spread, cancel)
+        except DeviceLost as error:
+            self._watchdog.retire(self._recipe, str(error), certain=False)
+            raise
+        except Crashed:
+            if self.info.confined_until:
+                self._confine("it crashed its process", certain=True)
+            raise
+        except (InferenceFailed, MemoryError) as error:
+            if not (memory.is_exhaustion(error) and self.info.device == "cpu"):
+                raise
+            outputs = self._run_alone(error, inputs, cancel)
+        if self._files.watched:
+            self._check_files()
+        return outputs
+
+    def wake(self) -> Future[None]:
+        """Load in the background. Only the event loop may call this."""
+        if self._waking is None or self._waking.done():
+            self._waking = self._residence.errands.submit(self.load)
+        return self._waking
+
+    def load(self) -> None:
+        pool = self._residence.pool
+        with self._loading:
+            while not self._engine:
+                self._check_files()
+                pool.admit(self)
+                try:
+                    self._start()
+                except Exception as error:
+                    pool.release(self)
+                    if isinstance(error, DeviceLost):
+                        self._watchdog.retire(self._recipe, str(error), certain=False)
+                        raise
+                    # The budget does not cover a GPU, which says for itself when it is full.
+                    full = self.info.device == "cuda" and memory.is_exhaustion(error)
+                    if not (full and pool.evict_from_gpu(self.info.gpu)):
+                        raise NotReady(f"it cannot be loaded: {ort.explain(error)}") from None
+
+    def in_use(self) -> bool:
+        return self._watchdog.is_running(self)
+
+    def has_had_its_turn(self) -> bool:
+        wait = 0 if self.used_at > self._loaded_at else _FIRST_RUN_SECONDS
+        return self.loaded and time.monotonic() > self._turn_ends + wait
+
+    def unload(self) -> None:
+        engine = ref(self._engine)
+        self.loaded, self._engine = False, None
+        while self.in_use():
+            time.sleep(_POLL_SECONDS)
+        if engine():
+            gc.collect()
+        self._residence.untidy = True
+
+    def _run(self, inputs: Tensors, spread: bool, cancel: Cancel | None) -> Tensors:
+        while True:
+            # Entered before the engine is read, so that `unload` cannot miss this run.
+            slot = self._watchdog.enter(self, self._tag, self._suspect, cancel)
+            try:
+                if engine := self._engine:
+                    return engine.run(inputs, spread=spread, cancel=cancel)
+            finally:
+                engine = None
+                self.used_at = self._residence.pool.used_at = time.monotonic()
+                self._watchdog.leave(slot)
+            self.load()
+
+    def _start(self) -> None:
+        start, before = time.monotonic(), memory.resident_bytes()
+        slot = self._watchdog.enter(None, self._tag, self._suspect, None)
+        try:
+            with self._residence.ceiling.lifted():
+                engine: Engine
+                if self.info.confined:
+                    engine = child = ConfinedEngine(self._cell)
+                    self.size = max(self.size, child.memory())
+                else:
+                    engine = load_compiled(self.info, self._files.folder, self._residence.cores)
+                    most = _MOST_GROWTH * (self._files.size + _OVERHEAD)
+                    self.size = max(self.size, min(memory.resident_bytes() - before, most))
+            self._warm_up(engine)
+        finally:
+            self._watchdog.leave(slot)
+        self.used_at = self._loaded_at = now = time.monotonic()
+        self._turn_ends = now + max(now - start, _SHORTEST_TURN_SECONDS)
+        self._engine, self.loaded = engine, True
+
+    def _warm_up(self, engine: Engine) -> None:
+        """Only after the first load: later ones have requests waiting, which do it as well."""
+        file = self._files.folder / WARMUP_FILE
+        if file.exists() and not self._warm:
+            inputs = load_inputs(file, self._signature)
+            for spread in (True, False):
+                # A random model may reject now what it took at its trial.
+                with suppress(InferenceFailed):
+                    engine.run(inputs, spread=spread)
+        self._warm = True
+
+    def _check_files(self) -> None:
+        if self._files.changed():
+            if not self.damaged:
+                self.damaged = True
+                self._residence.errands.submit(self._on_damage)
+            raise NotReady("the model's files changed on the server's disk; it is being restored")
+
+    def _run_alone(self, failure: Exception, inputs: Tensors, cancel: Cancel | None) -> Tensors:
+        """Runs share their memory, so the one that found it gone may not have taken it."""
+        self._residence.untidy = True
+        try:
+            with _retrying:
+                return ConfinedEngine(self._cell).run(inputs, cancel=cancel)
+        except InferenceFailed as again:
+            if not (isinstance(again, Crashed) or memory.is_exhaustion(again)):
+                raise
+        # The arena refuses a run at no cost to the rest of the process. The heap does not.
+        if self._suspect and not memory.is_arena_full(failure):
+            self._confine("a run took all of the server's memory", certain=False)
+        limit = self._residence.settings.run_memory.human_readable()
+        raise InferenceFailed(
+            f"these inputs make the model need more memory than the {limit} that a run may take; "
+            "send less at a time, or raise --run-memory"
+        )
+
+    def _confine(self, reason: str, *, certain: bool) -> None:
+        self._residence.errands.submit(
+            self._watchdog.confine, self._recipe, reason, certain=certain
+        )

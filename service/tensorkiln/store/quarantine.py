@@ -1,0 +1,40 @@
+"""Which engines must run in a confined child. Kept by recipe, beside the portable model."""
+
+import time
+
+import sqlalchemy as sa
+
+from tensorkiln.documents import Portable, Quarantine
+from tensorkiln.store.database import Database
+from tensorkiln.store.schema import models, portables, versions
+
+_MOST_DOUBLINGS = 7
+
+
+def impose(database: Database, prefix: str, reason: str, seconds: float | None) -> None:
+    """Confine the recipe that starts with `prefix`. With no `seconds`, it is for good.
+
+    A term doubles each time, so that waiting it out does not buy a crash at a steady rate.
+    """
+    chosen = portables.c.recipe.startswith(prefix)
+    with database.change(_users(prefix)) as connection:
+        for row in connection.execute(portables.select().where(chosen)).all():
+            portable = Portable.model_validate(row.document)
+            former = portable.quarantine
+            if former and former.in_force and (seconds or former.until is None):
+                continue
+            strikes = former.strikes if former else 0
+            until = seconds and time.time() + seconds * 2 ** min(strikes, _MOST_DOUBLINGS)
+            portable.quarantine = Quarantine(reason=reason, until=until, strikes=strikes + 1)
+            update = portables.update().where(portables.c.recipe == row.recipe)
+            connection.execute(update.values(document=portable.model_dump(mode="json")))
+
+
+def announce_end(database: Database, recipe: str) -> None:
+    """A term ends by the clock. This has every process look at it again."""
+    with database.change(_users(recipe)):
+        pass
+
+
+def _users(prefix: str) -> sa.ColumnElement[bool]:
+    return models.c.name.in_(sa.select(versions.c.name).where(versions.c.recipe.startswith(prefix)))
