@@ -167,7 +167,7 @@ def tensor(name, **changes):
         ({"instances": [[1, 2]]}, "missing required field `inputs`"),
         ("{'inputs': []}", "not JSON"),
         ("", "not JSON"),
-        ("[" * 100_000, "not JSON"),
+        ("[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )

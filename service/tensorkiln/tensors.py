@@ -15,7 +15,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 FREE = -1
 
-# BYTES tensors are object arrays of `str`.
+# BYTES tensors are object arrays of `str`. On TensorFlow, what is not UTF-8 stays `bytes`.
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
     "UINT8": np.dtype(np.uint8),

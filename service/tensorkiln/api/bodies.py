@@ -9,6 +9,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from tensorkiln.api.compression import expanded
 from tensorkiln.documents import PartRole
 from tensorkiln.errors import InvalidRequest, TooLarge
 from tensorkiln.store.intake import Intake
@@ -18,15 +19,26 @@ _ROLES: dict[bytes, PartRole] = {role.encode(): role for role in get_args(PartRo
 
 
 async def chunks_of(request: Request, limit: int, flag: str) -> AsyncIterator[bytes]:
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise InvalidRequest(f"Content-Encoding {encoding[:40]!r} is not supported; send it plain")
-    refusal = TooLarge(f"the body is over the limit of {limit} bytes, which {flag} sets")
+    """The body, decompressed. The limit holds for what is sent and for what that expands to."""
+    refusal = f"the body is over the limit of {limit} bytes, which {flag} sets"
     if int(request.headers.get("content-length", 0)) > limit:
-        raise refusal
-    async for chunk in request.stream():
+        raise TooLarge(refusal)
+    chunks = _up_to(limit, request.stream(), refusal)
+    if (coding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        chunks = _up_to(limit, expanded(chunks, coding), f"decompressed, {refusal}")
+    async for chunk in chunks:
+        yield chunk
+
+
+async def body_of(request: Request, limit: int, flag: str) -> bytes:
+    return b"".join([chunk async for chunk in chunks_of(request, limit, flag)])
+
+
+async def _up_to(limit: int, chunks: AsyncIterator[bytes], refusal: str) -> AsyncIterator[bytes]:
+    async for chunk in chunks:
         limit -= len(chunk)
         if limit < 0:
-            raise refusal
+            raise TooLarge(refusal)
         yield chunk
 
 

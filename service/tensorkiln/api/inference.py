@@ -1,23 +1,25 @@
 """The routes of the Open Inference Protocol."""
 
-import os
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from tensorkiln import __version__
-from tensorkiln.api.answering import answer_http
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.api.replies import reply, takes_json
 from tensorkiln.errors import DeviceUnavailable, NotReady
-from tensorkiln.protocols.oip import HEADER_LENGTH, OipCodec, tensor_metadata
+from tensorkiln.protocols.metadata import EXTENSIONS, tensors_metadata
+from tensorkiln.protocols.oip import OipCodec
 
 router = APIRouter(tags=["inference"])
 
-_EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
+_EXAMPLE = {
+    "inputs": [{"name": "celsius", "datatype": "FP32", "shape": [3], "data": [-40, 0, 100]}]
+}
 
 
 @router.get("/v2/health/live")
 async def live() -> dict[str, bool]:
+    """Live as soon as the server listens."""
     return {"live": True}
 
 
@@ -31,13 +33,8 @@ async def ready(services: Shared) -> dict[str, bool]:
 
 @router.get("/v2", dependencies=needs("api"))
 async def server_metadata() -> dict[str, object]:
-    return {"name": "tensorkiln", "version": __version__, "extensions": ["binary_tensor_data"]}
-
-
-@router.get("/v2/models/stats", dependencies=needs("api"))
-async def statistics(services: Shared) -> dict[str, object]:
-    """Requests and their total time, for each version that this API process has loaded."""
-    return {"process": os.getpid(), "model_stats": services.traffic.statistics()}
+    """The server's name and version, and the extensions of the protocol that it has."""
+    return {"name": "tensorkiln", "version": __version__, "extensions": EXTENSIONS}
 
 
 async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, object]:
@@ -50,12 +47,12 @@ async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, objec
         "version": str(endpoint.number),
         "versions": [str(number) for number in numbers],
         "platform": endpoint.platform,
-        "inputs": [tensor_metadata(spec) for spec in endpoint.signature.inputs if not spec.unused],
-        "outputs": [tensor_metadata(spec) for spec in endpoint.signature.outputs],
+        **tensors_metadata(endpoint.signature),
     }
 
 
 async def model_ready(route: ModelRoute, services: Shared) -> Response:
+    """200 if the model can answer, and 400 while it cannot."""
     try:
         endpoint = await services.registry.resolve(route)
     except (NotReady, DeviceUnavailable) as error:
@@ -66,17 +63,12 @@ async def model_ready(route: ModelRoute, services: Shared) -> Response:
 
 async def infer(route: ModelRoute, request: Request, services: Shared) -> Response:
     """Run the model on JSON or binary tensors."""
-    content, json_length = await answer_http(services, route, OipCodec, request)
-    if json_length is None:
-        return Response(content, media_type="application/json")
-    return Response(content, 200, {HEADER_LENGTH: str(json_length)}, "application/octet-stream")
+    return await reply(services, route, OipCodec, request)
 
 
 for path in MODEL_PATHS:
     router.get(path, dependencies=needs("api"))(model_metadata)
     router.get(f"{path}/ready", dependencies=needs("api"))(model_ready)
-    router.post(
-        f"{path}/infer",
-        dependencies=needs("api"),
-        openapi_extra={"requestBody": {"content": {"application/json": {"example": _EXAMPLE}}}},
-    )(infer)
+    router.post(f"{path}/infer", dependencies=needs("api"), openapi_extra=takes_json(_EXAMPLE))(
+        infer
+    )

@@ -10,7 +10,17 @@ import uvicorn
 from fastapi import FastAPI
 
 from tensorkiln import __version__
-from tensorkiln.api import aliases, console, failures, graphs, inference, models, optimizer
+from tensorkiln.api import (
+    aliases,
+    console,
+    failures,
+    graphs,
+    inference,
+    models,
+    optimizer,
+    tfserving,
+    triton,
+)
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
@@ -66,7 +76,8 @@ def create_app(
         exception_handlers=dict.fromkeys(failures.HANDLED, failures.handle),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for routes in (inference, models, aliases, graphs, optimizer, console):
+    # Triton's first, or /v2/models/stats would be taken for a model.
+    for routes in (triton, inference, tfserving, models, aliases, graphs, optimizer, console):
         app.include_router(routes.router)
     return app
 

@@ -1,16 +1,20 @@
 """Tensors as raw little-endian bytes. Faults are `ValueError`s, as for JSON."""
 
+import base64
 import math
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.tensors import DTYPES, Array, Shape
 
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
-def from_binary(data: memoryview, datatype: str, shape: Shape) -> Array:
+
+def from_binary(data: memoryview, datatype: str, shape: Shape, *, only_text: bool = False) -> Array:
     count, dtype = math.prod(shape), DTYPES[datatype]
     if datatype == "BYTES":
-        strings = _strings(data)
+        strings = _strings(data, count, only_text)
         if len(strings) != count:
             raise ValueError(f"shape {list(shape)} needs {count} strings, got {len(strings)}")
         return np.array(strings, object).reshape(shape)
@@ -28,21 +32,45 @@ def from_binary(data: memoryview, datatype: str, shape: Shape) -> Array:
 def to_binary(array: Array) -> memoryview:
     if array.dtype.kind != "O":
         return array.ravel().view(np.uint8).data
-    encoded = (text.encode() for text in array.flat)
+    encoded = map(to_bytes, array.flat)
     return memoryview(b"".join(len(each).to_bytes(4, "little") + each for each in encoded))
 
 
-def _strings(data: memoryview) -> list[str]:
+def to_element(data: bytes | memoryview, index: int, *, only_text: bool) -> str | bytes:
+    """One value of a BYTES tensor."""
+    try:
+        return str(data, "utf-8")
+    except UnicodeDecodeError:
+        if not only_text:
+            return bytes(data)
+        raise ValueError(
+            f"string {index} is not UTF-8; only a model that runs on TensorFlow takes other bytes"
+        ) from None
+
+
+def to_bytes(element: str | bytes) -> bytes:
+    return element.encode() if isinstance(element, str) else element
+
+
+def from_base64(text: Any) -> bytes:
+    """Either alphabet, with or without padding and line breaks."""
+    try:
+        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b"\r\n").rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except (AttributeError, ValueError):
+        raise ValueError(f"expected a string in Base64, got {str(text)[:40]!r}") from None
+
+
+def _strings(data: memoryview, count: int, only_text: bool) -> list[str | bytes]:
     """Each is its length in four bytes, and then itself."""
-    strings: list[str] = []
+    strings: list[str | bytes] = []
     start = 0
     while start < len(data):
+        if len(strings) == count:
+            raise ValueError(f"there are more bytes than the {count} strings of its shape take")
         end = start + 4 + int.from_bytes(data[start : start + 4], "little")
         if end > len(data):
             raise ValueError(f"string {len(strings)} runs past the end of the tensor's bytes")
-        try:
-            strings.append(str(data[start + 4 : end], "utf-8"))
-        except UnicodeDecodeError:
-            raise ValueError(f"string {len(strings)} is not UTF-8, as ONNX requires") from None
+        strings.append(to_element(data[start + 4 : end], len(strings), only_text=only_text))
         start = end
     return strings

@@ -7,13 +7,16 @@ import itertools
 import json
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
-from tensorkiln.tensors import DATATYPES, DTYPES, FLOATS, Array, Shape
+from tensorkiln.errors import InvalidRequest
+from tensorkiln.tensors import DATATYPES, DTYPES, FLOATS, Array, Shape, Tensors
 
+_LONG_REPLY = 4096
 # Past this a float no longer tells which integer was meant.
 _EXACT_IN_FLOAT = 2**53
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -42,7 +45,7 @@ class TensorReader:
                     return np.ndarray(self.shape, self.dtype, struct.pack(self._format, *data))
                 except (struct.error, OverflowError):
                     pass
-            values = self._flatten(data)
+            values = self.flatten(data)
         elif isinstance(data, np.ndarray):
             return self._narrow(data)
         else:
@@ -56,11 +59,16 @@ class TensorReader:
             return self._narrow(self._widen(values))
         return np.array(values, self.dtype).reshape(self.shape)
 
+    def read_strings(self, elements: Sequence[str | bytes]) -> Array:
+        """For values that came as bytes, and so are known to be sound."""
+        self._check_count(len(elements))
+        return np.array(elements, object).reshape(self.shape)
+
     def _check_count(self, count: int) -> None:
         if count != self.count:
             raise ValueError(f"shape {list(self.shape)} needs {self.count} values, got {count}")
 
-    def _flatten(self, data: list[Any]) -> list[Any]:
+    def flatten(self, data: list[Any]) -> list[Any]:
         if not data or type(data[0]) is not list:
             return data
         level = [data]
@@ -125,20 +133,35 @@ def is_finite(array: Array) -> bool:
     return DATATYPES[array.dtype] not in FLOATS or bool(np.isfinite(array).all())
 
 
+def has_non_finite(text: bytes, tensors: Tensors) -> bool:
+    """Whether orjson may have put null for a number, as it wrote `text` from `tensors`."""
+    # In a long reply it is quicker to look at the numbers than at their text.
+    if len(text) < _LONG_REPLY:
+        return b"null" in text
+    return not all(map(is_finite, tensors.values()))
+
+
 def to_json(array: Array) -> Any:
     """The flat values as orjson takes them. It writes null for those that are not finite."""
     if (kind := array.dtype.kind) not in "OV":
         return array.ravel()
-    return array.ravel().tolist() if kind == "O" else array.ravel().astype(np.float32)
+    if kind == "V":
+        return array.ravel().astype(np.float32)
+    strings = array.ravel().tolist()
+    if bytes in map(type, strings):
+        raise InvalidRequest("an output holds bytes that are not UTF-8 text; ask for it as binary")
+    return strings
 
 
 def to_json_with_non_finite(array: Array) -> Any:
     """The same, with NaN and Infinity written bare, as Triton and Python do."""
     flat = to_json(array)
-    if is_finite(array):
-        return flat
-    pieces = orjson.dumps(flat, option=orjson.OPT_SERIALIZE_NUMPY).split(b"null")
-    words = [json.dumps(value).encode() for value in flat[~np.isfinite(flat)].tolist()]
+    return flat if is_finite(array) else spell_non_finite(flat)
+
+
+def spell_non_finite(floats: Array) -> orjson.Fragment:
+    pieces = orjson.dumps(floats, option=orjson.OPT_SERIALIZE_NUMPY).split(b"null")
+    words = [json.dumps(value).encode() for value in floats[~np.isfinite(floats)].tolist()]
     return orjson.Fragment(b"".join(itertools.chain(*zip(pieces, [*words, b""], strict=True))))
 
 

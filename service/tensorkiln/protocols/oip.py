@@ -1,60 +1,73 @@
-"""The Open Inference Protocol v2 over HTTP, with its binary tensor extension."""
+"""The Open Inference Protocol v2 over HTTP, with Triton's extensions to it."""
 
-from functools import lru_cache
-from typing import Any, TypeAlias
+import math
+from typing import Any
 
+import msgspec
+import numpy as np
 import orjson
+import simdjson
 from msgspec import UNSET
 
-from tensorkiln.errors import InvalidRequest, InvalidTensor, listing
-from tensorkiln.protocols.binary_tensors import from_binary, to_binary
+from tensorkiln.errors import InvalidRequest
+from tensorkiln.protocols.binary_tensors import to_binary, to_element
 from tensorkiln.protocols.codec import Body, Contract, Decoded
+from tensorkiln.protocols.json_body import Bulk, JsonBody
 from tensorkiln.protocols.json_tensors import (
-    TensorReader,
-    is_finite,
+    has_non_finite,
     to_json,
     to_json_with_non_finite,
 )
-from tensorkiln.protocols.oip_request import Request, TensorParameters, parse_request
-from tensorkiln.tensors import DATATYPES, Shape, Tensors, TensorSpec
+from tensorkiln.protocols.oip_request import (
+    Input,
+    Parameters,
+    Request,
+    Wanted,
+    scheduled,
+    wanted_outputs,
+)
+from tensorkiln.protocols.ports import Ports, faulty, repeated
+from tensorkiln.tensors import DATATYPES, FREE, Shape, Tensors, TensorSpec
 
 HEADER_LENGTH = "inference-header-content-length"
 
-Wanted: TypeAlias = list[tuple[TensorSpec, bool]]
-"""The outputs to send, each with whether it goes as binary."""
-
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
-_LONG_REPLY = 4096
+_FORM = (
+    '{"inputs": [{"name": ..., "datatype": ..., "shape": [...], "data": [...]}]}, or with binary '
+    "tensors, the length of the JSON in the header Inference-Header-Content-Length"
+)
 
 
 class OipCodec:
     """Checks requests against one model version's signature, and writes its replies."""
 
     def __init__(self, contract: Contract) -> None:
-        self._name, self._version, signature = contract.name, contract.version, contract.signature
-        self._inputs = inputs = {spec.name: spec for spec in signature.inputs}
-        self._outputs = {spec.name: spec for spec in signature.outputs}
-        self._required = {spec.name for spec in signature.required}
-        self._unused = [spec.name for spec in signature.inputs if spec.unused]
-        self._natural = [spec.name for spec in signature.required if spec.natural]
-        self._all_as_json: Wanted = [(spec, False) for spec in signature.outputs]
-        # Most requests repeat the names, types and shapes of an earlier one.
-        self._reader = lru_cache(256)(lambda *described: _reader_for(inputs, *described))
+        self._name, self._version = contract.name, contract.version
+        self._ports = ports = Ports(contract)
+        self._parse = JsonBody(Request, _FORM, ports, _in_bulk).parse
+        self._all_as_json = wanted_outputs(ports, None, binary=False)
 
     def decode(self, message: Body) -> Decoded:
         body, header_length = message
         if header_length is None:
-            request, position = parse_request(body), len(body)
+            request, position = self._parse(body), len(body)
+        elif header_length == 0:
+            return self._decode_raw(body)
         elif header_length <= len(body):
-            request, position = parse_request(body[:header_length]), header_length
+            request, position = self._parse(body[:header_length]), header_length
         else:
             raise InvalidRequest(f"{HEADER_LENGTH} is {header_length}, past the end of the body")
 
+        ports, parameters = self._ports, request.parameters
+        if parameters:
+            ports.select(parameters.signature)
         tensors: Tensors = {}
         for item in request.inputs:
+            if item.name in tensors:
+                raise repeated(item.name)
             try:
-                reader = self._reader(item.name, item.datatype, item.shape)
-                size = _supported(item.parameters).binary_data_size if item.parameters else None
+                reader = ports.reader(item.name, item.datatype, item.shape)
+                size = item.parameters.binary_data_size if item.parameters else None
                 if (size is None) == (item.data is UNSET):
                     raise ValueError("give either 'data' or the parameter 'binary_data_size'")
                 if size is None:
@@ -62,30 +75,28 @@ class OipCodec:
                 else:
                     data = memoryview(body)[position : position + size]
                     position += size
-                    tensors[item.name] = from_binary(data, item.datatype, item.shape)
+                    tensors[item.name] = ports.read_binary(reader, data)
             except ValueError as error:
-                raise InvalidTensor(f"input {item.name[:200]!r}: {error}") from None
+                raise faulty(item.name, error) from None
 
         if position != len(body):
             raise InvalidRequest(f"the JSON accounts for {position} bytes of a body of {len(body)}")
-        if len(tensors) != len(request.inputs) or not tensors.keys() >= self._required:
-            raise self._miscounted(request)
-        for name in self._natural:
-            if (least := tensors[name].min(initial=0)) < 0:
-                raise InvalidTensor(f"input {name!r}: expected ids from 0 up, got {least}")
-        for name in self._unused:
-            tensors.pop(name, None)
-        plain = not request.outputs and request.parameters is None
-        return Decoded(tensors, (self._all_as_json if plain else self._wanted(request), request.id))
+        ports.complete(tensors)
+        if parameters is None and not request.outputs:
+            return Decoded(tensors, (self._all_as_json, request.id))
+        parameters = parameters or Parameters()
+        wanted = wanted_outputs(ports, request.outputs, parameters.binary_data_output)
+        cheap = all(binary and classes is None for _, binary, classes in wanted)
+        return scheduled(tensors, (wanted, request.id), parameters, binary=cheap)
 
     def encode(self, tensors: Tensors, form: tuple[Wanted, str | None]) -> Body:
         wanted, request_id = form
         outputs: list[dict[str, Any]] = []
         blocks: list[memoryview] = []
-        for spec, binary in wanted:
-            array = tensors[spec.name]
+        for name, binary, classes in wanted:
+            array = tensors[name] if classes is None else classes.top(tensors[name])
             output: dict[str, Any] = {
-                "name": spec.name,
+                "name": name,
                 "datatype": DATATYPES[array.dtype],
                 "shape": array.shape,
             }
@@ -100,66 +111,47 @@ class OipCodec:
             reply["id"] = request_id
 
         text = orjson.dumps(reply, option=_NUMPY)
-        # In a long reply it is quicker to look at the numbers than at their text.
-        if (
-            b"null" in text
-            if len(text) < _LONG_REPLY
-            else not all(map(is_finite, tensors.values()))
-        ):
+        if has_non_finite(text, tensors):
             for output in outputs:
-                if "data" in output:
-                    output["data"] = to_json_with_non_finite(tensors[output["name"]])
+                if isinstance(output.get("data"), np.ndarray):
+                    output["data"] = to_json_with_non_finite(output["data"])
             text = orjson.dumps(reply, option=_NUMPY)
         return (b"".join([text, *blocks]), len(text)) if blocks else (text, None)
 
-    def _miscounted(self, request: Request) -> InvalidTensor:
-        names = [item.name for item in request.inputs]
-        for name, spec in self._inputs.items():
-            if names.count(name) > 1:
-                return InvalidTensor(f"input {name!r} is given more than once")
-            if name in self._required and name not in names:
-                return InvalidTensor(f"input {name!r} ({spec}) is missing; got {listing(names)}")
-        raise AssertionError(names)
-
-    def _wanted(self, request: Request) -> Wanted:
-        if request.parameters and request.parameters.signature is not None:
-            raise InvalidRequest("a version serves one signature; upload with signature=NAME")
-        binary = request.parameters is not None and request.parameters.binary_data_output
-        if not request.outputs:
-            return [(spec, binary) for spec in self._outputs.values()]
-        wanted: dict[str, tuple[TensorSpec, bool]] = {}
-        for output in request.outputs:
-            if output.name not in self._outputs:
-                raise InvalidTensor(
-                    f"{output.name[:200]!r} is not an output; those are {listing(self._outputs)}"
-                )
-            own = _supported(output.parameters).binary_data if output.parameters else None
-            wanted[output.name] = (self._outputs[output.name], binary if own is None else own)
-        return list(wanted.values())
+    def _decode_raw(self, body: bytes) -> Decoded:
+        """The body is the bytes of the only input, and the reply is binary."""
+        ports = self._ports
+        if (spec := ports.only_input()) is None:
+            raise InvalidRequest(f"{HEADER_LENGTH} may be 0 only for a model with one input")
+        try:
+            reader = ports.reader(spec.name, spec.datatype, _raw_shape(spec, len(body)))
+            if spec.datatype == "BYTES":
+                array = reader.read_strings([to_element(body, 0, only_text=ports.only_text)])
+            else:
+                array = ports.read_binary(reader, memoryview(body))
+        except ValueError as error:
+            raise faulty(spec.name, error) from None
+        wanted = wanted_outputs(ports, None, binary=True)
+        return Decoded(ports.complete({spec.name: array}), (wanted, None), binary=True)
 
 
-def tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
-    shape = [-1] if spec.shape is None else list(spec.shape)
-    notes = {"any_rank": spec.shape is None, "optional": spec.optional, "labels": spec.labels}
-    parameters = {key: value for key, value in notes.items() if value}
-    described = {"name": spec.name, "datatype": spec.datatype, "shape": shape}
-    return described | ({"parameters": parameters} if parameters else {})
+def _raw_shape(spec: TensorSpec, size: int) -> Shape:
+    shape = [FREE] if spec.shape is None else list(spec.shape)
+    if spec.datatype == "BYTES":
+        return (1,) * len(shape)
+    if shape.count(FREE) > 1 and shape[0] == FREE:
+        shape[0] = 1
+    if spec.shape is None or shape.count(FREE) > 1:
+        raise ValueError(f"the size of a raw body does not tell the shape of {spec}; state it")
+    step = abs(math.prod(shape)) * spec.dtype.itemsize or 1
+    return tuple(max(1, size // step) if own == FREE else own for own in shape)
 
 
-def _reader_for(
-    specs: dict[str, TensorSpec], name: str, datatype: str, shape: Shape
-) -> TensorReader:
-    spec = specs.get(name)
-    if spec is None:
-        raise ValueError(f"the model has no such input; it takes {listing(specs)}")
-    if datatype != spec.datatype or not spec.admits(shape):
-        raise ValueError(f"expected {spec}, got {datatype[:20]} {list(shape[:20])}")
-    if len(shape) > 32 or any(size < 0 for size in shape):
-        raise ValueError(f"expected up to 32 sizes, none negative, got {list(shape[:40])}")
-    return TensorReader(datatype, shape)
-
-
-def _supported(parameters: TensorParameters) -> TensorParameters:
-    if parameters.classification or parameters.shared_memory_region is not None:
-        raise InvalidRequest("the classification and shared memory extensions are not supported")
-    return parameters
+def _in_bulk(bulk: Bulk) -> Request:
+    request = msgspec.convert(bulk.members(bulk.root, "inputs") | {"inputs": []}, Request)
+    for item in bulk.items(bulk.root["inputs"]):
+        tensor, data = msgspec.convert(bulk.members(item, "data"), Input), item["data"]
+        nesting = tensor.shape if isinstance(data[0], simdjson.Array) else (len(data),)
+        tensor.data = bulk.numbers(data, tensor.datatype, nesting)
+        request.inputs.append(tensor)
+    return request

@@ -51,6 +51,6 @@ class LiteEngine:
             interpreter.SetTensor(index, inputs[name], ends.subgraph)
         interpreter.Invoke(ends.subgraph)
         return {
-            name: to_array(name, interpreter.GetTensor(index, ends.subgraph))
+            name: to_array(interpreter.GetTensor(index, ends.subgraph))
             for name, index in ends.outputs.items()
         }

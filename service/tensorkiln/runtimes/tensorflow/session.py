@@ -44,7 +44,7 @@ class SessionEngine:
             values = self._call(*(np.asarray(inputs[name], order="C") for name in self.feeds))
         except (tf.errors.OpError, UnicodeDecodeError) as error:
             raise rejection(error) from None
-        return {n: to_array(n, value) for n, value in zip(self.fetches, values, strict=True)}
+        return {n: to_array(value) for n, value in zip(self.fetches, values, strict=True)}
 
     def _prepare(self, **run_options: int) -> Any:
         """Unlike `Session.run`, this makes the kernels now, so a missing one fails the load."""

@@ -9,16 +9,20 @@ from tensorkiln.errors import InferenceFailed
 from tensorkiln.tensors import Array
 
 
-def to_array(name: str, value: Any) -> Array:
+def to_array(value: Any) -> Array:
     if isinstance(value, bytes):
         value = np.array(value, object)
     array = np.asarray(value)
     if array.dtype.kind not in "OS":
         return array
+    return np.array([*map(_as_text, array.flat)], object).reshape(array.shape)
+
+
+def _as_text(string: bytes) -> str | bytes:
     try:
-        return np.array([text.decode() for text in array.flat], object).reshape(array.shape)
+        return string.decode()
     except UnicodeDecodeError:
-        raise InferenceFailed(f"the output {name!r} holds bytes that are not UTF-8 text") from None
+        return bytes(string)
 
 
 def first_cause(error: BaseException) -> BaseException:

@@ -1,0 +1,33 @@
+"""What the inference routes of every HTTP protocol share."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request, Response
+
+from tensorkiln.api.answering import answer_http
+from tensorkiln.api.compression import compress, reply_coding
+from tensorkiln.api.context import Services
+from tensorkiln.protocols.codec import Body, Codec
+from tensorkiln.protocols.oip import HEADER_LENGTH
+from tensorkiln.serving.registry import Route
+
+
+async def reply(
+    services: Services, route: Route, kind: type[Codec[Body, Body]], request: Request
+) -> Response:
+    content, json_length = await answer_http(services, route, kind, request)
+    headers = {}
+    if coding := reply_coding(request.headers.get("accept-encoding", "")):
+        content = await asyncio.to_thread(compress, content, coding)
+        headers["content-encoding"] = coding
+    if json_length is None:
+        return Response(content, 200, headers, "application/json")
+    headers[HEADER_LENGTH] = str(json_length)
+    return Response(content, 200, headers, "application/octet-stream")
+
+
+def takes_json(example: object = None) -> dict[str, Any]:
+    """For `openapi_extra`. Examples are for `fahrenheit`, one of the models in `models/`."""
+    content = {"schema": {"type": "object"}} | ({} if example is None else {"example": example})
+    return {"requestBody": {"content": {"application/json": content}}}

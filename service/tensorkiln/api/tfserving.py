@@ -1,0 +1,70 @@
+"""The routes of TensorFlow Serving's REST API. Its labels are aliases."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from tensorkiln.api.context import Shared, needs
+from tensorkiln.api.replies import reply, takes_json
+from tensorkiln.protocols.tfserving.examples import ClassifyCodec, RegressCodec
+from tensorkiln.protocols.tfserving.metadata import model_metadata, version_status
+from tensorkiln.protocols.tfserving.predict import PredictCodec
+from tensorkiln.serving.registry import Route, route_of
+
+router = APIRouter(tags=["tensorflow serving"], dependencies=needs("api"))
+
+_MODEL = "/v1/models/{name}"
+
+
+async def _route(request: Request, name: str) -> Route:
+    given = request.path_params
+    # Its folders are often named like 00000123, and it reads that as a number.
+    version = given["version"].lstrip("0") or "0" if "version" in given else given.get("label")
+    return route_of(name, version)
+
+
+ServingRoute = Annotated[Route, Depends(_route)]
+
+
+async def predict(route: ServingRoute, request: Request, services: Shared) -> Response:
+    """Run a model of any format on plain JSON: rows as `instances`, or tensors as `inputs`."""
+    return await reply(services, route, PredictCodec, request)
+
+
+async def regress(route: ServingRoute, request: Request, services: Shared) -> Response:
+    """A number for each of `examples`, from a SavedModel's signature that takes `tf.Example`s."""
+    return await reply(services, route, RegressCodec, request)
+
+
+async def classify(route: ServingRoute, request: Request, services: Shared) -> Response:
+    """Labels and scores for each of `examples`, from a signature that takes `tf.Example`s."""
+    return await reply(services, route, ClassifyCodec, request)
+
+
+async def version_states(route: ServingRoute, services: Shared) -> dict[str, Any]:
+    """The state of one version, of those that a label names, or of all, the newest first."""
+    name, reference = route
+    await services.registry.refresh(name)
+    routing = await services.registry.routing(name)
+    routing.check_exists()
+    states = []
+    for number in sorted(routing.states if reference is None else routing.targets(reference))[::-1]:
+        state = routing.states[number]
+        error = (await services.registry.version(name, number)).error if state == "failed" else None
+        states.append(version_status(number, state, error, unloaded=routing.unloaded))
+    return {"model_version_status": states}
+
+
+async def signatures(route: ServingRoute, services: Shared) -> dict[str, Any]:
+    """The inputs and outputs of each signature of the version that would answer."""
+    endpoint = await services.registry.describe(route)
+    served = {key: each.signature for key, each in services.registry.signatures(endpoint).items()}
+    return model_metadata(endpoint.name, str(endpoint.number), served)
+
+
+for path in (_MODEL, f"{_MODEL}/versions/{{version}}", f"{_MODEL}/labels/{{label}}"):
+    router.post(f"{path}:predict", openapi_extra=takes_json({"instances": [-40, 0, 100]}))(predict)
+    router.post(f"{path}:regress", openapi_extra=takes_json())(regress)
+    router.post(f"{path}:classify", openapi_extra=takes_json())(classify)
+    router.get(path)(version_states)
+    router.get(f"{path}/metadata")(signatures)

@@ -1,0 +1,146 @@
+"""Parses a JSON body, by the quickest parser that is exact for it."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+import simdjson
+
+from tensorkiln.errors import InvalidRequest
+from tensorkiln.protocols.json_tensors import wide_dtype
+from tensorkiln.protocols.ports import Ports
+from tensorkiln.tensors import Array, Shape
+
+Document = TypeVar("Document")
+
+# From here on, making a Python object of every number is most of a request's cost.
+_BULK_BYTES = 4096
+NEGATIVE_ZERO = re.compile(rb"-0[^.\deE]")
+_BUFFER_TYPES: dict[str, Any] = {"f": "d", "i": "i", "u": "u"}
+
+
+class Bulk:
+    """A large body, whose numbers go straight into arrays. It raises at whatever is unusual."""
+
+    def __init__(self, text: bytes) -> None:
+        self.root: Any = simdjson.Parser().parse(text)
+        self._text = text
+        self._lists = 0
+        self._has_zero = False
+
+    def items(self, array: Any) -> list[Any]:
+        self._lists += 1
+        return list(array)
+
+    def members(self, members: Any, *skipped: str) -> dict[str, Any]:
+        """An object's members as plain values, without those that hold tensors."""
+        values = {key: members[key] for key in self.keys(members) if key not in skipped}
+        for key, value in values.items():
+            if isinstance(value, simdjson.Array | simdjson.Object):
+                self._lists += _occurrences(text := members[key].mini, "[")
+                values[key] = json.loads(text)
+        return values
+
+    def keys(self, members: Any) -> list[str]:
+        keys = list(members.keys())
+        # Of a repeated key simdjson finds the first, and the other parsers the last.
+        if len(set(keys)) != len(keys):
+            raise ValueError
+        return keys
+
+    def numbers(self, data: Any, datatype: str, shape: Shape) -> Array:
+        """The flat values of `data`, whose lists must be nested in `shape`."""
+        if datatype in ("BOOL", "BYTES"):
+            raise TypeError
+        level = [data]
+        for depth, size in enumerate(shape):
+            level = list(itertools.chain.from_iterable(level)) if depth else level
+            if {*map(len, level)} != {size}:
+                raise ValueError
+            self._lists += len(level)
+        dtype = wide_dtype(datatype)
+        values = np.frombuffer(data.as_buffer(of_type=_BUFFER_TYPES[dtype.kind]), dtype)
+        self._has_zero |= dtype.kind == "f" and not values.all()
+        return values
+
+    def is_exact(self) -> bool:
+        # simdjson flattens any nesting, so a list that was not counted means ragged data.
+        return self._lists == _occurrences(self._text, "[") and not (
+            self._has_zero and NEGATIVE_ZERO.search(self._text)
+        )
+
+
+class JsonBody(Generic[Document]):
+    """Reads one kind of document for one model. `form` shows what it should look like."""
+
+    def __init__(
+        self,
+        kind: type[Document],
+        form: str,
+        ports: Ports,
+        in_bulk: Callable[[Bulk], Document] | None = None,
+    ) -> None:
+        self._kind, self._form, self._ports, self._in_bulk = kind, form, ports, in_bulk
+        self._decode = msgspec.json.Decoder(kind).decode
+        self._short = min(_BULK_BYTES, ports.contract.max_elements)
+
+    def parse(self, text: bytes) -> Document:
+        if len(text) > self._short and (document := self._parse_long(text)) is not None:
+            return document
+        # The quick parsers read -0 as the integer 0, which has no sign.
+        if not NEGATIVE_ZERO.search(text):
+            try:
+                return self._decode(text)
+            except (ValueError, RecursionError):
+                pass
+        return parse_anything(text, self._kind, self._form)
+
+    def _parse_long(self, text: bytes) -> Document | None:
+        """Gives up on whatever is unusual, faults included."""
+        if len(text) > self._ports.contract.max_elements:
+            # Every value but the outermost follows one of these.
+            self._ports.count(sum(map(text.count, (b",", b"[", b"{"))))
+        if self._in_bulk is None:
+            return None
+        try:
+            bulk = Bulk(text)
+            document = self._in_bulk(bulk)
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError):
+            return None
+        return document if bulk.is_exact() else None
+
+
+def parse_anything(
+    text: bytes, kind: type[Document], form: str, what: str = "the body"
+) -> Document:
+    """Takes NaN, Infinity, -0, UTF-16 and a byte-order mark, and explains every fault."""
+    try:
+        document = json.loads(text, parse_float=_finite, parse_int=_signed)
+    except RecursionError:
+        raise InvalidRequest(f"{what} is nested too deeply. Expected {form}") from None
+    except ValueError as error:
+        raise InvalidRequest(f"{what} is not JSON: {error}. Expected {form}") from None
+    try:
+        # Lax, so that 2.0 is a size. A tensor's values are not touched by that.
+        return msgspec.convert(document, kind, strict=False)
+    except ValueError as error:
+        raise InvalidRequest(f"{what} is not valid: {str(error)[:300]}. Expected {form}") from None
+
+
+def _occurrences(text: bytes, character: str) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
+
+
+def _finite(literal: str) -> float | int:
+    """A literal past the range of a double stays out of range, instead of becoming Infinity."""
+    number = float(literal)
+    return number if math.isfinite(number) else int(math.copysign(1, number)) * 10**309
+
+
+def _signed(literal: str) -> float | int:
+    return -0.0 if literal == "-0" else int(literal)

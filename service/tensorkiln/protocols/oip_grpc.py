@@ -1,0 +1,158 @@
+"""The Open Inference Protocol's `ModelInfer`, with typed or raw contents."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tensorkiln.errors import InvalidRequest
+from tensorkiln.protocols.binary_tensors import to_binary, to_bytes, to_element
+from tensorkiln.protocols.codec import Contract, Decoded
+from tensorkiln.protocols.json_tensors import TensorReader
+from tensorkiln.protocols.messages import message
+from tensorkiln.protocols.oip_request import (
+    Output,
+    Parameters,
+    TensorParameters,
+    Wanted,
+    scheduled,
+    wanted_outputs,
+)
+from tensorkiln.protocols.ports import Ports, faulty, repeated
+from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
+
+Struct = TypeVar("Struct", Parameters, TensorParameters)
+
+_Response = message("inference.ModelInferResponse")
+_ID, _RAW_OUTPUT = _Response.ID_FIELD_NUMBER, _Response.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_FIELDS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+class GrpcCodec:
+    """Takes a `ModelInferRequest`, and gives a serialized `ModelInferResponse`."""
+
+    def __init__(self, contract: Contract) -> None:
+        self._names = {"model_name": contract.name, "model_version": contract.version}
+        self._ports = Ports(contract)
+        self._all_raw = wanted_outputs(self._ports, None, binary=True)
+        self._head = lru_cache(256)(self._describe)
+
+    def decode(self, request: Any) -> Decoded:
+        ports, inputs, raw = self._ports, request.inputs, request.raw_input_contents
+        parameters = None
+        if request.parameters:
+            # As in Triton, the outputs are raw unless they are asked not to be.
+            parameters = _parameters(request, Parameters, binary_data_output=True)
+            ports.select(parameters.signature)
+        tensors: Tensors = {}
+        for index, item in enumerate(inputs):
+            name = item.name
+            if item.parameters:
+                _parameters(item, TensorParameters)
+            if name in tensors:
+                raise repeated(name)
+            try:
+                reader = ports.reader(name, item.datatype, tuple(item.shape[:]))
+                if not raw:
+                    tensors[name] = self._read_typed(reader, item.contents)
+                elif len(raw) != len(inputs) or item.contents.ListFields():
+                    raise ValueError(
+                        "give either every input its 'contents', or one entry of "
+                        "'raw_input_contents' for each"
+                    )
+                else:
+                    tensors[name] = ports.read_binary(reader, memoryview(raw[index]))
+            except ValueError as error:
+                raise faulty(name, error) from None
+
+        ports.complete(tensors)
+        if parameters is None and not request.outputs:
+            return Decoded(tensors, (self._all_raw, True, request.id), binary=True)
+        parameters = parameters or Parameters(binary_data_output=True)
+        outputs = [
+            Output(each.name, _parameters(each, TensorParameters)) for each in request.outputs
+        ]
+        wanted = wanted_outputs(ports, outputs, binary=True)
+        as_raw = parameters.binary_data_output
+        cheap = as_raw and all(classes is None for _, _, classes in wanted)
+        return scheduled(tensors, (wanted, as_raw, request.id), parameters, binary=cheap)
+
+    def encode(self, tensors: Tensors, form: tuple[Wanted, bool, str]) -> bytes:
+        wanted, raw, request_id = form
+        arrays = [
+            tensors[name] if top is None else top.top(tensors[name]) for name, _, top in wanted
+        ]
+        head = self._head(*[(w[0], a.dtype, a.shape) for w, a in zip(wanted, arrays, strict=True)])
+        # FP16 and BF16 have no typed field, and the two forms may not be mixed.
+        if not raw and all(DATATYPES[array.dtype] in _FIELDS for array in arrays):
+            return _typed(head, request_id, arrays)
+        # Fields in a row read as one message. Joining them copies a tensor once, not three times.
+        fields: list[bytes | memoryview] = [head]
+        if request_id:
+            fields += delimited(_ID, request_id.encode())
+        for array in arrays:
+            fields += delimited(_RAW_OUTPUT, to_binary(array))
+        return b"".join(fields)
+
+    def _read_typed(self, reader: TensorReader, contents: Any) -> Array:
+        self._ports.count(reader.count)
+        if (field := _FIELDS.get(reader.datatype)) is None:
+            raise ValueError(f"{reader.datatype} can be sent only in 'raw_input_contents'")
+        values = getattr(contents, field)
+        if len(values) != reader.count:
+            shape = list(reader.shape)
+            raise ValueError(
+                f"shape {shape} needs {reader.count} values in {field!r}, got {len(values)}"
+            )
+        if reader.datatype == "BYTES":
+            only_text = self._ports.only_text
+            strings = [to_element(s, index, only_text=only_text) for index, s in enumerate(values)]
+            return reader.read_strings(strings)
+        array = np.array(values)
+        return array.reshape(reader.shape) if array.dtype == reader.dtype else reader.read(array)
+
+    def _describe(self, *outputs: tuple[str, np.dtype[Any], Shape]) -> bytes:
+        described = [{"name": n, "datatype": DATATYPES[d], "shape": s} for n, d, s in outputs]
+        head: bytes = _Response(**self._names, outputs=described).SerializeToString()
+        return head
+
+
+def _typed(head: bytes, request_id: str, arrays: Sequence[Array]) -> bytes:
+    response = _Response.FromString(head)
+    response.id = request_id
+    for output, array in zip(response.outputs, arrays, strict=True):
+        values = map(to_bytes, array.flat) if array.dtype == object else array.ravel().tolist()
+        getattr(output.contents, _FIELDS[output.datatype]).extend(values)
+    serialized: bytes = response.SerializeToString()
+    return serialized
+
+
+def delimited(number: int, data: bytes | memoryview) -> tuple[bytes, bytes | memoryview]:
+    """Protobuf's form of a string or a message as the field of that number, below 16."""
+    prefix, size = [number << 3 | 2], len(data)
+    while size > 127:
+        prefix.append(size & 127 | 128)
+        size >>= 7
+    return bytes([*prefix, size]), data
+
+
+def parameter_values(owner: Any) -> dict[str, Any]:
+    return {key: value for key, each in owner.parameters.items() for _, value in each.ListFields()}
+
+
+def _parameters(owner: Any, kind: type[Struct], **defaults: object) -> Struct:
+    try:
+        return msgspec.convert(defaults | parameter_values(owner), kind, strict=False)
+    except ValueError as error:
+        raise InvalidRequest(f"a parameter is not valid: {error}") from None

@@ -1,0 +1,1 @@
+"""TensorFlow Serving's REST API, for models of any format."""
