@@ -59,6 +59,9 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     input: list[str] = Field(
         [], description="NAME:DATATYPE:-1x3x224x224 states or narrows an input"
     )
+    by_position: bool = Field(
+        False, description="`input` may name PyTorch inputs as Triton does: INPUT__0, or by order"
+    )
     output: list[str] = Field([], description="Serve these tensors, from anywhere in the graph")
     signature: str | None = Field(
         None, description="The SavedModel signature or TorchScript method"

@@ -55,7 +55,7 @@ class Status(BaseModel):
 
     @classmethod
     def of(cls, version: Version, routing: Routing, registry: Registry) -> Self:
-        engine = registry.engine_of(version)
+        engine, binding = registry.engine_of(version), version.binding()
         models = [part for part in version.parts if part.role == "model"]
         digests = sorted(part.sha256 for part in models)
         cached = version.cached and version.build is not None
@@ -72,7 +72,7 @@ class Status(BaseModel):
             other_signatures=[
                 SignatureStatus.of(each, registry) for each in version.extras.values()
             ],
-            notes=routing.notes,
+            notes=routing.notes + (binding.notes if binding else []),
         )
 
 

@@ -77,6 +77,8 @@ class Compilation:
             format=self.format,
             runtime=info.runtime,
             signature=trials.signature,
+            signature_name=original.signature_name,
+            other_signatures=list(original.other_signatures),
             precision=info.precision,
         )
         return described, Build(engine=info, report=self.report)

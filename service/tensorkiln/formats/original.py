@@ -98,6 +98,9 @@ class Original:
     advice: str | None = None
     """What the user could state to get it compiled, should it end on the fallback."""
     precision: str = "fp32"
+    signature_name: str | None = None
+    other_signatures: Sequence[str] = ()
+    """Those of a SavedModel that this is not."""
     has_gpu: bool = False
     check_state: Callable[[], None] = lambda: None
     """Called after the trials. Raises `StatefulModel`, naming the state, if they changed any."""

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import TypeAlias
 
 from tensorkiln.errors import InvalidRequest, listing
+from tensorkiln.facade import Facade
 from tensorkiln.serving.endpoint import Endpoint
-from tensorkiln.store.facade import Facade
 from tensorkiln.store.routing import Reference, Routing, Weights, reference_of
 
 Route: TypeAlias = tuple[str, Reference]

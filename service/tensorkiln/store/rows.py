@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from tensorkiln.documents import Options, Part, recipe_of
+from tensorkiln.facade import Facade
 from tensorkiln.store import uses
-from tensorkiln.store.facade import Facade
 from tensorkiln.store.schema import jobs, models, retired, signatures, versions
 from tensorkiln.store.versions import content_of, is_version
 

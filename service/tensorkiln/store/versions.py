@@ -6,8 +6,8 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from tensorkiln.documents import Build, Files, Options, Part, Portable, Problem, State, recipe_of
+from tensorkiln.facade import Binding, Facade
 from tensorkiln.report import Report
-from tensorkiln.store.facade import Facade
 from tensorkiln.store.schema import builds, portables, signatures, versions
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -45,6 +45,13 @@ class Version(BaseModel):
     def signature_name(self) -> str:
         found = self.portable.signature_name if self.portable else None
         return found or self.options.signature or DEFAULT_SIGNATURE
+
+    def binding(self) -> Binding | None:
+        """How a config.pbtxt changes what clients see of the compiled model, if there is one."""
+        if self.facade is None or self.portable is None:
+            return None
+        by_position = self.portable.format in ("torchscript", "pt2")
+        return Binding(self.facade, self.portable.signature, by_position=by_position)
 
     def artefact(self, name: str) -> str | None:
         """The blob of something that the compile wrote to be looked at, even if it then failed."""

@@ -20,6 +20,9 @@ from tensorkiln.formats.tensorflow.program import Program, open_program
 from tensorkiln.formats.tensorflow.restore import with_full_restore
 from tensorkiln.formats.tensorflow.startup import startup_of
 
+# Each costs a compile and an engine.
+_MOST_SIGNATURES = 64
+
 
 def open_saved_model(found: Found, context: Context) -> Original:
     meta = read.meta_graph(found)
@@ -30,7 +33,17 @@ def open_saved_model(found: Found, context: Context) -> Original:
     known = {*outputs, *by_name(meta.graph_def.node)}
     if inner := [name for name in context.options.output if not {name, producer(name)} & known]:
         program = _with_inner_outputs(program, inner)
-    return open_program(program, context)
+    original = open_program(program, context)
+    if not (names := sorted(_signatures(meta))):
+        return original
+    served = choose_signature(names, context.options.signature)
+    others = [name for name in names if name != served and name.isprintable() and len(name) < 256]
+    return replace(original, signature_name=served, other_signatures=others[: _MOST_SIGNATURES - 1])
+
+
+def _signatures(meta: Any) -> dict[str, Any]:
+    """Less those by which TensorFlow starts the model up."""
+    return {name: each for name, each in meta.signature_def.items() if name[:2] != "__"}
 
 
 def _with_inner_outputs(program: Program, names: list[str]) -> Program:
@@ -53,7 +66,7 @@ def _with_inner_outputs(program: Program, names: list[str]) -> Program:
 
 
 def _ends(meta: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-    signatures = {name: each for name, each in meta.signature_def.items() if name[:2] != "__"}
+    signatures = _signatures(meta)
     if not signatures and meta.HasField("object_graph_def"):
         raise InvalidModel(
             "the SavedModel has no signature; save it with signatures= set to a tf.function that "

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.documents import Options
+from tensorkiln.facade import own_names
 from tensorkiln.formats.original import Context
 from tensorkiln.formats.stated import narrow, no_such_input
 from tensorkiln.tensors import DATATYPES, DTYPES, FLOATS, FREE, Array, Shape, TensorSpec
@@ -47,7 +49,7 @@ class Port:
 def informed(ports: list[Port], context: Context) -> list[Port]:
     """With what `input=` and `samples` add."""
     by_name = {port.name: port for port in ports}
-    for spec in context.options.stated_inputs():
+    for spec in _stated_inputs(context.options, list(by_name)):
         if spec.name not in by_name:
             raise no_such_input(spec.name, by_name)
         by_name[spec.name] = _stated(by_name[spec.name], spec)
@@ -55,6 +57,16 @@ def informed(ports: list[Port], context: Context) -> list[Port]:
         if name in by_name:
             by_name[name] = _sampled(by_name[name], array)
     return list(by_name.values())
+
+
+def _stated_inputs(options: Options, own: list[str]) -> list[TensorSpec]:
+    stated = options.stated_inputs()
+    names = own_names([spec.name for spec in stated], own, by_position=options.by_position)
+    if names is None:
+        return stated
+    return [
+        spec.model_copy(update={"name": name}) for spec, name in zip(stated, names, strict=True)
+    ]
 
 
 def _stated(port: Port, spec: TensorSpec) -> Port:

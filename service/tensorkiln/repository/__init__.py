@@ -1,0 +1,1 @@
+"""Model repositories: loose files, and the layouts of Triton and TensorFlow Serving."""
