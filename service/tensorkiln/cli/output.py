@@ -1,0 +1,87 @@
+"""All that the commands print goes through here, where it is made harmless to a terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tensorkiln.terminal import printable
+
+_UNWRAPPED = 1 << 20
+_FIGURE = re.compile(r"(-?[0-9][-+0-9.,e]*(%|x| \w?i?B)?)?")
+
+
+def styled(value: object, style: str) -> Text:
+    return Text(printable(str(value)), style)
+
+
+def say(*lines: object) -> None:
+    for line in lines:
+        _console().print(_cell(line), soft_wrap=True)
+
+
+def dump(document: object) -> None:
+    """As ASCII, which leaves no character for a terminal to act on."""
+    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
+
+
+def saved(path: str, as_json: bool) -> None:
+    dump({"saved": path}) if as_json else say(f"Saved {path}.")
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """A column with nothing in it is left out, and so is a table with no rows."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
+    if not used:
+        return
+    grid = Table(box=None, pad_edge=False, show_header=any(columns), header_style="dim")
+    for index in used:
+        numeric = any(columns) and all(_FIGURE.fullmatch(row[index].plain) for row in cells)
+        grid.add_column(columns[index], justify="right" if numeric else "left", overflow="fold")
+    for row in cells:
+        grid.add_row(*(row[index] for index in used))
+    if title:
+        say("", styled(title, "bold"))
+    console = _console()
+    for line in console.render_lines(grid, pad=False):
+        text = Text.assemble(*((part.text, part.style or "") for part in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def facts(**values: object) -> None:
+    rows = [(styled(name.replace("_", " "), "dim"), v) for name, v in values.items() if v]
+    table(("", ""), rows)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} GiB"
+
+
+def moment(text: str) -> str:
+    return f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    return styled("" if value is None else number(value) if type(value) is float else value, "")
+
+
+def _console() -> Console:
+    # A pipe gets one line for each row, however long.
+    return Console(highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
