@@ -10,6 +10,7 @@ from tensorkiln.api.access import Gate, Role
 from tensorkiln.api.visits import Observer
 from tensorkiln.serving.registry import Registry, Route, route_of
 from tensorkiln.serving.traffic import Traffic
+from tensorkiln.serving.watchdog import Watchdog
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 
@@ -26,6 +27,13 @@ class Services:
     traffic: Traffic
     starting: list[tuple[str, int]]
     """The versions from `--models` that have yet to become ready or fail."""
+    watchdog: Watchdog
+
+    def unready(self) -> str | None:
+        """Why this process should be sent no traffic, if it should not."""
+        if self.watchdog.retiring:
+            return f"this process is restarting: {self.watchdog.retiring}"
+        return "the models of --models are still being compiled" if self.starting else None
 
 
 async def _services(request: Request) -> Services:

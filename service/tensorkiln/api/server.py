@@ -61,7 +61,16 @@ def create_app(
         with tracing() as tracer:
             observer = Observer(tracer, access_log=settings.access_log)
             yield {
-                "services": Services(settings, gate, observer, store, registry, traffic, starting)
+                "services": Services(
+                    settings,
+                    gate,
+                    observer,
+                    store,
+                    registry,
+                    traffic,
+                    starting,
+                    loader.residence.watchdog,
+                )
             }
         for task in tasks:
             task.cancel()
