@@ -47,6 +47,9 @@ _IGNORED_CALLS = (
 )
 _SIGNAL_CALLS = ("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 _CLONE_THREAD = 0x10000
+PR_SET_PDEATHSIG = 1
+# The kernel drops the upper half of an `int` argument, so a rule must not look at it.
+_INT = 0xFFFFFFFF
 
 
 def confine(readable: Path, writable: Path, *, memory: int, gpu: bool) -> list[str]:
@@ -110,6 +113,7 @@ def _limit_calls(gpu: bool) -> None:
     for name in _SIGNAL_CALLS:
         deny(name, pyseccomp.Arg(0, pyseccomp.NE, os.getpid()))
     deny("prlimit64", pyseccomp.Arg(2, pyseccomp.NE, 0))
+    deny("prctl", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _INT, PR_SET_PDEATHSIG))
     # Threads yes, processes no. The flags of clone3 are out of reach, so libc is sent to clone.
     deny("clone", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, 0))
     deny("clone3", error=errno.ENOSYS)

@@ -2,22 +2,27 @@
 
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tensorkiln.sandbox import zygote
 from tensorkiln.sandbox.child import Order
+from tensorkiln.sandbox.frameworks import BY_EXIT_CODE, FRAMEWORKS
 from tensorkiln.sandbox.zygote import Exit
 
 # The child inherits these and no others, so that no key or credential reaches it.
 _INHERITED = ("LD_LIBRARY_PATH", "LOCPATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _FIXED = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
+_ZYGOTE = "tensorkiln.sandbox.zygote"
+# A zygote with a framework holds some 300 MB, which an idle server is to give back.
+_IDLE_SECONDS = 60
 
 
 class Abandoned(Exception):
@@ -27,15 +32,45 @@ class Abandoned(Exception):
 class Sandbox:
     """Runs `entry` ("package.module:function"), each time in a fresh confined child."""
 
-    def __init__(self, entry: str) -> None:
-        self._entry = entry
-        self._zygote = self._start()
+    def __init__(self, entry: str, nice: int = 0) -> None:
+        self._plain = _Zygote(entry, nice)
+        self._with_framework = {name: _Zygote(entry, nice, name) for name in FRAMEWORKS}
+        self._plain.start()
 
     def run(self, order: Order, cancelled: threading.Event) -> Exit:
         """When this returns or raises, the child is dead and can no longer touch its files."""
-        if self._zygote.poll() is not None:
-            self._restart()
-        orders, exits = self._zygote.stdin, self._zygote.stdout
+        ending = self._plain.run(order, cancelled)
+        if framework := BY_EXIT_CODE.get(ending.code):
+            _empty(Path(order.writable))
+            zygote = self._with_framework[framework]
+            ending = zygote.run(order, cancelled)
+            zygote.close_if_idle_for(_IDLE_SECONDS)
+        return ending
+
+    def close(self) -> None:
+        for zygote in (self._plain, *self._with_framework.values()):
+            zygote.close()
+
+
+class _Zygote:
+    def __init__(self, entry: str, nice: int, framework: str = "") -> None:
+        self._arguments = (entry, str(nice), framework)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._idle: threading.Timer | None = None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        self._stop_timer()
+        if self._process is None or self._process.poll() is not None:
+            self._kill()
+            pipe = subprocess.PIPE
+            self._process = start_python(
+                _ZYGOTE, *self._arguments, stdin=pipe, stdout=pipe, bufsize=0
+            )
+        return self._process
+
+    def run(self, order: Order, cancelled: threading.Event) -> Exit:
+        process = self.start()
+        orders, exits = process.stdin, process.stdout
         assert orders and exits
         with suppress(BrokenPipeError):
             orders.write(msgspec.json.encode(order) + b"\n")
@@ -44,20 +79,36 @@ class Sandbox:
                 if line := exits.readline():
                     return msgspec.json.decode(line, type=Exit)
                 break
-        self._restart()
+        self._kill()
         raise Abandoned
 
+    def close_if_idle_for(self, seconds: float) -> None:
+        self._idle = threading.Timer(seconds, self._kill)
+        self._idle.daemon = True
+        self._idle.start()
+
     def close(self) -> None:
-        with self._zygote, suppress(ProcessLookupError):
-            os.killpg(self._zygote.pid, signal.SIGKILL)
+        self._stop_timer()
+        self._kill()
 
-    def _restart(self) -> None:
-        self.close()
-        self._zygote = self._start()
+    def _stop_timer(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+            self._idle.join()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        pipe = subprocess.PIPE
-        return start_python(zygote.__name__, self._entry, stdin=pipe, stdout=pipe, bufsize=0)
+    def _kill(self) -> None:
+        if process := self._process:
+            with process, suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            self._process = None
+
+
+def _empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def start_python(*arguments: str, **options: Any) -> subprocess.Popen[bytes]:
