@@ -10,7 +10,7 @@ run: install
 	$(BIN)/tensorkiln serve --models models $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,15 +34,18 @@ install-check: install
 	$(BIN)/pytest tests/deployment/check_installs.py $(ARGS)
 
 bench: install
-	$(BIN)/python -m compileall -q service
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# A confined child cannot write bytecode, and would compile its modules afresh for each upload.
 install: $(INSTALLED)
+	@$(BIN)/python -m compileall -q service
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; name one with PYTHON=")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
+	@# On all cores, where pip would use one. Like pip, pass over files that do not compile.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib 2> /dev/null || true
 	touch $@
 
 # Pins what .venv holds now. Plain onnxruntime follows the version of onnxruntime-gpu.
