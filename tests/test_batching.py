@@ -184,10 +184,12 @@ def test_a_bad_request_fails_alone(server):
 class Function:
     """An engine that is plain NumPy, and notes the size of each run."""
 
+    loaded = True
+
     def __init__(self, function):
         self.function, self.runs = function, []
 
-    def run(self, inputs, *, spread=False):
+    def run(self, inputs, *, spread=False, cancel=None):
         self.runs.append(inputs["x"].shape)
         if (inputs["x"] == 13).any():
             raise InferenceFailed("unlucky")
@@ -206,7 +208,9 @@ def test_running_catches_an_engine_that_couples_what_its_graph_did_not(function)
 @pytest.mark.parametrize("steady", [True, False])
 def test_waiting_requests_share_a_run_by_shape(steady):
     engine = Function(np.negative)
-    info = EngineInfo.model_construct(batching=True, steady=steady, device="cpu")
+    info = EngineInfo.model_construct(
+        batching=True, steady=steady, device="cpu", runtime="onnxruntime"
+    )
     spec = TensorSpec(name="x", datatype="FP32", shape=(-1, -1))
     batcher = Batcher(engine, info, Signature(inputs=[spec], outputs=[]))
     arrays = [np.full((1, 2 + value % 2), value, np.float32) for value in range(40)]

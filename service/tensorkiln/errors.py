@@ -46,6 +46,10 @@ class Conflict(KilnError):
     status, code = 409, "conflict"
 
 
+class ClientStalled(KilnError):
+    status, code = 408, "client_stalled"
+
+
 class TooLarge(KilnError):
     status, code = 413, "too_large"
 

@@ -104,7 +104,8 @@ class Settings(WorkerSettings):
         1 << 25, ge=1, description="most values in a request, besides binary numbers"
     )
     max_response: ByteSize = Field(ByteSize(1 << 30), description="largest outputs of a request")
-    max_queue: int = Field(4096, ge=1, description="most requests that wait for one version")
+    max_queue: int = Field(4096, ge=1, description="most requests in a version's queue")
+    max_wait: float = Field(10, gt=0, description="most seconds of work in a version's queue")
     max_queue_bytes: ByteSize = Field(
         default_factory=lambda: ByteSize(machine.memory_bytes() // 8),
         description="most bytes of requests that a process holds (default: 1/8 of the memory)",

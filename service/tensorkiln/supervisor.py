@@ -17,6 +17,7 @@ from typing import NoReturn
 from tensorkiln import logs
 from tensorkiln.api.access import is_loopback, with_admin_key
 from tensorkiln.errors import KilnError
+from tensorkiln.serving import counters
 from tensorkiln.serving.flight_recorder import FlightRecorder
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
@@ -53,8 +54,8 @@ def serve(settings: Settings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.environ.update(_MALLOC | dict(os.environ))
     children = [
-        _Child(_API, settings, listener, starting, recorder=FlightRecorder())
-        for _ in range(settings.workers)
+        _Child(_API, settings, listener, starting, boards, recorder=FlightRecorder())
+        for boards in counters.boards(settings.workers)
     ]
     children.append(_Child(_BUILDER if settings.no_compile else _WORKER, settings))
     log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)

@@ -8,7 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
+from tensorkiln.api.visits import note
 from tensorkiln.errors import InvalidRequest, KilnError, NotFound
 
 log = logging.getLogger(__name__)
@@ -20,9 +22,16 @@ def failure(error: Exception) -> Response:
     if not isinstance(error, KilnError):
         log.error("a request failed unexpectedly", exc_info=error)
         error = KilnError("the server failed unexpectedly; its log has the cause")
+    note(code=error.code)
     # A message may quote a client's text, which need not be valid Unicode.
     body = json.dumps(error.document())
     return Response(body, error.status, _HEADERS.get(error.status), "application/json")
+
+
+def on_the_wire(response: Response) -> tuple[bytes, bytes]:
+    """The head, still open for more fields, and the body."""
+    fields = (b"%s: %s\r\n" % field for field in response.raw_headers)
+    return b"".join((STATUS_LINE[response.status_code], *fields)), bytes(response.body)
 
 
 async def handle(request: Request, error: Exception) -> Response:
@@ -30,7 +39,7 @@ async def handle(request: Request, error: Exception) -> Response:
         faults = (f"{fault['loc'][1]!r}: {_explain(fault)}" for fault in error.errors())
         error = InvalidRequest(f"query parameter {'; '.join(faults)}"[:2000])
     elif isinstance(error, ClientDisconnect):
-        error = InvalidRequest("the connection closed before the body had arrived")
+        error = InvalidRequest("the connection closed before the request was answered")
     elif isinstance(error, HTTPException):
         asked = f"{request.method} {request.scope['path'][:200]}"
         if error.status_code == 405:

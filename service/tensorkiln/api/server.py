@@ -16,6 +16,7 @@ from tensorkiln.api import (
     failures,
     graphs,
     inference,
+    metrics,
     models,
     optimizer,
     tfserving,
@@ -29,6 +30,7 @@ from tensorkiln.api.traces import tracing
 from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
+from tensorkiln.serving.counters import Boards
 from tensorkiln.serving.flight_recorder import FlightRecorder
 from tensorkiln.serving.loader import Loader
 from tensorkiln.serving.registry import Registry
@@ -43,17 +45,19 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def create_app(
-    settings: Settings, starting: list[tuple[str, int]], recorder: FlightRecorder
+    settings: Settings, starting: list[tuple[str, int]], boards: Boards, recorder: FlightRecorder
 ) -> FastAPI:
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Services]]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
         store = Store(settings)
         target = Target.here()
         loader = Loader(store, target, Residence(settings, store, target.cores, recorder))
-        traffic = Traffic(settings, target.cores)
+        traffic = Traffic(settings, target.cores, boards)
         registry = Registry(store, target, loader, traffic)
         gate = Gate(settings.api_key, settings.admin_key)
-        tasks = [asyncio.create_task(job) for job in (registry.watch(), _warm(registry, starting))]
+        figures = metrics.Metrics(traffic, loader.residence.pool, store.catalog, target.id)
+        jobs = registry.watch(), _warm(registry, starting), figures.keep_publishing()
+        tasks = [asyncio.create_task(job) for job in jobs]
         # What start-up made lives for good, and the collector need not keep walking it.
         gc.freeze()
         # Requests in flight make no cycles, but at the default each batch would set it off.
@@ -70,7 +74,8 @@ def create_app(
                     traffic,
                     starting,
                     loader.residence.watchdog,
-                )
+                ),
+                "metrics": figures,
             }
         for task in tasks:
             task.cancel()
@@ -86,7 +91,17 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     # Triton's first, or /v2/models/stats would be taken for a model.
-    for routes in (triton, inference, tfserving, models, aliases, graphs, optimizer, console):
+    for routes in (
+        triton,
+        inference,
+        tfserving,
+        metrics,
+        models,
+        aliases,
+        graphs,
+        optimizer,
+        console,
+    ):
         app.include_router(routes.router)
     return app
 
@@ -103,11 +118,12 @@ def run_api(
     settings: Settings,
     listener: socket.socket,
     starting: list[tuple[str, int]],
+    boards: Boards,
     *,
     recorder: FlightRecorder,
 ) -> None:
     config = uvicorn.Config(
-        Prefixed(Visited(create_app(settings, starting, recorder)), settings.root_path),
+        Prefixed(Visited(create_app(settings, starting, boards, recorder)), settings.root_path),
         http=FastLane,
         ws="none",
         loop="uvloop",

@@ -1,82 +1,85 @@
-"""Sorts one engine's requests into lanes: queues of those that cost alike and may share a run."""
+"""Sorts one engine's requests into lanes of those that cost alike, and runs them together."""
 
 from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
 
+import msgspec
 import numpy as np
 
 from tensorkiln.documents import MERGED_RANK, EngineInfo
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Engine
+from tensorkiln.runtimes.engine import Cancel
+from tensorkiln.serving.resident import Resident
 from tensorkiln.tensors import FREE, Shape, Signature, Tensors
 
 Result: TypeAlias = Tensors | Exception
-Call: TypeAlias = tuple[Tensors, int, Callable[[Result], None]]
-"""A request's inputs, its number of rows, and who gets its result."""
 Shapes: TypeAlias = tuple[tuple[str, Shape], ...]
 
 _REMEMBERED_SHAPES = 4096
 
 
 class Lane:
-    """The queue and its counts belong to the event loop. Only `execute` may run elsewhere."""
+    """What is known of the requests of one shape or, if they may merge, of one shape of row."""
 
-    def __init__(self, engine: Engine, *, merges: bool, steady: bool) -> None:
-        self.engine = engine
+    def __init__(self, *, merges: bool) -> None:
         self.merges = merges
-        self.steady = steady
-        self.calls: deque[Call] = deque()
-        self.waiting_rows = 0
         self.running_rows = 0
         self.seconds_per_row: float | None = None
         self.cheap_rows = 0
-        """The most rows that have been seen to cost less than a hand-off to a thread."""
+        """The most rows that are known to cost less than a hand-off to a thread."""
 
-    def take(self, most_rows: int) -> tuple[list[Call], int]:
-        """The oldest call, with as many of the next as fit. Also their rows."""
-        calls = self.calls
-        if self.merges and self.waiting_rows <= most_rows:
-            batch, rows = list(calls), self.waiting_rows
-            calls.clear()
-        else:
-            batch = [calls.popleft()]
-            rows = batch[0][1]
-            while self.merges and calls and rows + calls[0][1] <= most_rows:
-                batch.append(calls.popleft())
-                rows += batch[-1][1]
-        self.waiting_rows -= rows
+
+class Job(msgspec.Struct, eq=False):
+    """One request's part in a run."""
+
+    inputs: Tensors
+    rows: int
+    done: Callable[[Result], None] | None
+    """None once it has been called, or the job withdrawn."""
+    queue: "Queue | None" = None
+    """Where it waits, while it does."""
+    alone: bool = False
+    """It was in a merged run that went wrong, and may be why."""
+    started: float = 0
+    ended: float = 0
+    batch_rows: int = 0
+    """The size of its run, in just one job of each run."""
+
+
+class Queue:
+    """The waiting jobs of one lane and one priority, oldest first."""
+
+    def __init__(self, lane: Lane, priority: int) -> None:
+        self.lane, self.priority = lane, priority
+        self.jobs: deque[Job] = deque()
+        self.rows = 0
+
+    def take(self, most_rows: int) -> tuple[list[Job], int]:
+        """The oldest job, with as many of the next as fit. Also their rows."""
+        jobs = self.jobs
+        batch = [jobs.popleft()]
+        rows = batch[0].rows
+        if self.lane.merges and not batch[0].alone:
+            while jobs and rows + jobs[0].rows <= most_rows:
+                rows += jobs[0].rows
+                batch.append(jobs.popleft())
+        for job in batch:
+            job.queue = None
+        self.rows -= rows
         return batch, rows
-
-    def execute(self, batch: list[Call], spread: bool) -> list[Result]:
-        """One result for each call. It never raises, and a bad call fails alone."""
-        try:
-            if len(batch) == 1:
-                return [self.engine.run(batch[0][0], spread=spread)]
-            return self._run_merged(batch, spread)
-        except Exception as error:
-            if len(batch) == 1:
-                return [error]
-        return [self.execute([call], spread)[0] for call in batch]
-
-    def _run_merged(self, batch: list[Call], spread: bool) -> list[Result]:
-        merged = {name: np.concatenate([call[0][name] for call in batch]) for name in batch[0][0]}
-        outputs = self.engine.run(merged, spread=spread).items()
-        results: list[Result] = []
-        start = 0
-        for _, rows, _ in batch:
-            end = start + rows
-            results.append({name: array[start:end] for name, array in outputs})
-            start = end
-        if any(len(array) != start for _, array in outputs):
-            raise InferenceFailed("an output does not have a row for each row of the inputs")
-        return results
 
 
 class Batcher:
-    def __init__(self, engine: Engine, info: EngineInfo, signature: Signature) -> None:
-        self.info, self.signature = info, signature
-        self._engine = engine
+    """It belongs to the event loop. Only `execute` may run elsewhere."""
+
+    def __init__(self, engine: Resident, info: EngineInfo, signature: Signature) -> None:
+        self.engine, self.info, self.signature = engine, info, signature
+        self.queues: dict[tuple[Lane, int], Queue] = {}
+        """Exactly those that hold jobs, in the order of their turns."""
+        self.running = 0
+        self.seconds_spent = 0.0
+        self.seconds_per_job = 0.0
         self._required = {spec.name for spec in signature.required}
         self._any_rank = {spec.name for spec in signature.required if spec.shape is None}
         self._places: dict[Shapes, tuple[Lane, int]] = {}
@@ -87,17 +90,31 @@ class Batcher:
         shapes = tuple([(name, array.shape) for name, array in inputs.items()])
         return self._places.get(shapes) or self._new_place(shapes)
 
+    def execute(self, batch: list[Job], spread: bool, cancel: Cancel | None) -> list[Tensors]:
+        if len(batch) == 1:
+            return [self.engine.run(batch[0].inputs, spread=spread, cancel=cancel)]
+        names = batch[0].inputs
+        merged = {name: np.concatenate([job.inputs[name] for job in batch]) for name in names}
+        outputs = self.engine.run(merged, spread=spread, cancel=cancel).items()
+        results = []
+        start = 0
+        for job in batch:
+            end = start + job.rows
+            results.append({name: array[start:end] for name, array in outputs})
+            start = end
+        if any(len(array) != start for _, array in outputs):
+            raise InferenceFailed("an output does not have a row for each row of the inputs")
+        return results
+
     def _new_place(self, shapes: Shapes) -> tuple[Lane, int]:
         if len(self._places) == _REMEMBERED_SHAPES:
             self._places.clear()
             self._merging.clear()
-        steady = self.info.steady and self.info.device == "cpu"
         if self._may_merge(shapes):
             row_shapes = tuple(sorted((name, shape[1:]) for name, shape in shapes))
-            lane = Lane(self._engine, merges=True, steady=steady)
-            place = self._merging.setdefault(row_shapes, lane), shapes[0][1][0]
+            place = self._merging.setdefault(row_shapes, Lane(merges=True)), shapes[0][1][0]
         else:
-            place = Lane(self._engine, merges=False, steady=steady), 1
+            place = Lane(merges=False), 1
         self._places[shapes] = place
         return place
 

@@ -1,118 +1,296 @@
 """Decides when and where batches run, for all models together.
 
-There is no timer. A batch is whatever is waiting when a core comes free, so an idle server adds no
-latency and a busy one fills its batches.
+Nothing waits for a batch to fill. A batch is whatever is waiting when a core comes free, so an idle
+server adds no latency and a busy one fills its batches.
 """
 
 import asyncio
 import math
-import time
+import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from time import monotonic, thread_time
 
-from tensorkiln.serving.batcher import Batcher, Call, Lane, Result
+from tensorkiln.errors import DeviceLost, NotReady
+from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.engine import Cancel
+from tensorkiln.serving.batcher import Batcher, Job, Lane, Queue, Result
 from tensorkiln.tensors import Tensors
 
 # A run this short costs less on the event loop than it would to hand over.
 _INLINE_SECONDS = 0.0003
+# The loop goes back to its sockets after this much of such runs.
+_TICK_SECONDS = 0.005
 # Work shorter than this is not split between cores.
 _SPLIT_SECONDS = 0.002
 # Batches stop growing here: past it they gain nothing and hold up other requests.
 _BATCH_SECONDS = 0.1
+# A model that has no core waits this long for one, and then shares one.
+_PATIENCE_SECONDS = 0.01
+# A merged run that goes on this long after one of its jobs was withdrawn may be stuck on that job.
+_SUSPICION_SECONDS = 0.5
+# No run counts for more, or one runaway would put its model last for minutes.
+_MOST_CHARGE_SECONDS = 1
+_DEFAULT_PRIORITY = 2
+
+
+@dataclass(slots=True, eq=False)
+class _Run:
+    batcher: Batcher
+    queue: Queue
+    jobs: list[Job]
+    rows: int
+    spread: bool = False
+    cancel: Cancel | None = None
+    started: float = field(default_factory=monotonic)
+    ended: float = 0
+    cpu_seconds: float = 0
+    outcome: list[Tensors] | Exception = field(default_factory=list)
+
+    def execute(self) -> None:
+        before = thread_time()
+        try:
+            self.outcome = self.batcher.execute(self.jobs, self.spread, self.cancel)
+        except Exception as error:
+            self.outcome = error
+        self.cpu_seconds, self.ended = thread_time() - before, monotonic()
 
 
 class Scheduler:
     def __init__(self, cores: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(cores, thread_name_prefix="engine")
-        self._cores = self._free = cores
-        # Exactly the lanes with waiting calls, in the order of their turns.
-        self._turns: deque[Lane] = deque()
+        # Threads are made on demand, and `_start_runs` is what bounds them.
+        self._threads = ThreadPoolExecutor(sys.maxsize, thread_name_prefix="engine")
+        self._cores = cores
+        self._waiting: dict[Batcher, None] = {}
+        self._waking: set[Batcher] = set()
+        self._runs: list[_Run] = []
+        """Those on threads, oldest first."""
+        self._seconds_spent = 0.0
         self._due = False
+        self._reminder: asyncio.TimerHandle | None = None
 
-    def submit(self, batcher: Batcher, inputs: Tensors, done: Callable[[Result], None]) -> None:
+    def submit(
+        self, batcher: Batcher, inputs: Tensors, done: Callable[[Result], None], priority: int = 0
+    ) -> Job:
         """`done` is called once, later, on the event loop. It must not raise."""
         lane, rows = batcher.place(inputs)
-        if not lane.calls:
-            self._turns.append(lane)
-        lane.calls.append((inputs, rows, done))
-        lane.waiting_rows += rows
+        job = Job(inputs, rows, done)
+        self._enlist(batcher, lane, priority or _DEFAULT_PRIORITY, job).append(job)
+        return job
+
+    def withdraw(self, batcher: Batcher, job: Job) -> None:
+        """Drop a job that nobody waits for any more, and stop its run if that was all of it."""
+        job.done = None
+        if queue := job.queue:
+            job.queue = None
+            queue.jobs.remove(job)
+            queue.rows -= job.rows
+            self._tidy(batcher, queue)
+            return
+        for run in self._runs:
+            if run.cancel and job in run.jobs:
+                if any(other.done for other in run.jobs):
+                    self._loop.call_later(_SUSPICION_SECONDS, run.cancel.request)
+                else:
+                    run.cancel.request()
+
+    def wait(self, batcher: Batcher, ahead: float) -> float:
+        """The seconds until a job would start if so many were ahead of it, running or not."""
+        if ahead < self._cores:
+            return 0
+        rivals = len(self._waiting) + (batcher not in self._waiting)
+        cores = min(self._cores / rivals, self._streams(batcher))
+        return (ahead - self._cores) * batcher.seconds_per_job / cores
+
+    def run_now(self, batcher: Batcher, lane: Lane, inputs: Tensors, rows: int) -> Tensors:
+        """Run no more than the lane's cheap rows, on the loop."""
+        started = monotonic()
+        outputs = batcher.engine.run(inputs)
+        _learn_cheap_rows(batcher, lane, rows, monotonic() - started)
+        return outputs
+
+    def _enlist(self, batcher: Batcher, lane: Lane, priority: int, job: Job) -> deque[Job]:
+        """Count a job into its queue, and return where it is to be put."""
+        queue = batcher.queues.get((lane, priority))
+        if queue is None:
+            if not batcher.queues:
+                self._waiting[batcher] = None
+                # Time spent idle earns no credit.
+                batcher.seconds_spent = max(batcher.seconds_spent, self._seconds_spent)
+            queue = batcher.queues[lane, priority] = Queue(lane, priority)
+        job.queue = queue
+        queue.rows += job.rows
         if not self._due:
-            # Not at once: the other requests that arrived in this tick can still join.
-            self._due = True
-            self._loop.call_soon(self._tick)
+            self._tick_soon()
+        return queue.jobs
+
+    def _tidy(self, batcher: Batcher, queue: Queue) -> None:
+        if not queue.jobs:
+            del batcher.queues[queue.lane, queue.priority]
+            if not batcher.queues:
+                del self._waiting[batcher]
+
+    def _take(self, batcher: Batcher, queue: Queue, most_rows: int) -> _Run:
+        run = _Run(batcher, queue, *queue.take(most_rows))
+        # To the back, so that shapes take turns.
+        key = queue.lane, queue.priority
+        batcher.queues[key] = batcher.queues.pop(key)
+        self._tidy(batcher, queue)
+        return run
+
+    def _tick_soon(self) -> None:
+        # Not at once: the other requests that arrive in this tick can still join.
+        self._due = True
+        self._loop.call_soon(self._tick)
 
     def _tick(self) -> None:
         self._due = False
-        for _ in range(len(self._turns)):
-            lane = self._turns[0]
-            finished = self._run_inline(lane) if lane.cheap_rows else []
-            self._turns.popleft()
-            if lane.calls:
-                self._turns.append(lane)
-            for batch, results in finished:
-                _deliver(batch, results)
-        self._fill_cores()
+        turns = deque(self._waiting)
+        until = monotonic() + _TICK_SECONDS
+        while turns and monotonic() < until:
+            batcher = turns.popleft()
+            cheap = [queue for queue in batcher.queues.values() if _is_cheap(queue)]
+            if cheap and batcher.engine.loaded:
+                queue = min(cheap, key=_priority)
+                run = self._take(batcher, queue, queue.lane.cheap_rows)
+                run.execute()
+                _learn(run)
+                self._answer(run)
+                if batcher.queues:
+                    turns.append(batcher)
+        if self._waiting:
+            self._start_runs()
+        if turns and not self._due:
+            self._tick_soon()
 
-    def _run_inline(self, lane: Lane) -> list[tuple[list[Call], list[Result]]]:
-        # A batch larger than any known to be cheap goes to a free core, which finds out if it is.
-        if lane.merges and lane.waiting_rows > lane.cheap_rows and self._free:
-            return []
-        finished = []
-        while lane.calls and lane.calls[0][1] <= lane.cheap_rows:
-            batch, _ = lane.take(lane.cheap_rows)
-            finished.append((batch, lane.execute(batch, False)))
-        return finished
+    def _start_runs(self) -> None:
+        """Give each free core to the model that has the fewest, and has had the least."""
+        while ready := [batcher for batcher in self._waiting if self._may_start(batcher)]:
+            batcher = min(ready, key=lambda each: (each.running, each.seconds_spent))
+            if (extra := len(self._runs) - self._cores) >= 0:
+                if batcher.running:
+                    return
+                # The wait grows with the crowd, so slow models do not all get a thread at once.
+                delay = self._runs[-1].started + _PATIENCE_SECONDS * (1 + extra) - monotonic()
+                if delay > 0:
+                    if self._reminder:
+                        self._reminder.cancel()
+                    self._reminder = self._loop.call_later(delay, self._start_runs)
+                    return
+            if batcher.engine.loaded:
+                self._start(batcher)
+            else:
+                self._wake(batcher)
 
-    def _fill_cores(self) -> None:
-        while self._free and self._turns:
-            lane = self._turns.popleft()
-            batch, rows = lane.take(self._share(lane))
-            if lane.calls:
-                self._turns.append(lane)
-            quiet = not self._turns and self._cores - self._free <= self._cores // 4
-            spread = quiet and (lane.seconds_per_row or 0) * rows > _INLINE_SECONDS
-            self._free -= 1
-            lane.running_rows += rows
-            self._threads.submit(self._run_on_thread, lane, batch, rows, spread)
+    def _may_start(self, batcher: Batcher) -> bool:
+        return batcher.running < self._streams(batcher) and batcher not in self._waking
 
-    def _share(self, lane: Lane) -> int:
-        """The rows that one core should take."""
+    def _streams(self, batcher: Batcher) -> int:
+        return min(batcher.info.streams or self._cores, self._cores)
+
+    def _start(self, batcher: Batcher) -> None:
+        queue = min(batcher.queues.values(), key=_priority)
+        run = self._take(batcher, queue, self._share(batcher, queue))
+        quiet = not self._waiting and len(self._runs) <= self._cores // 4
+        run.spread = quiet and (queue.lane.seconds_per_row or 0) * run.rows > _INLINE_SECONDS
+        run.cancel = Cancel()
+        self._seconds_spent = batcher.seconds_spent
+        self._runs.append(run)
+        batcher.running += 1
+        queue.lane.running_rows += run.rows
+        self._threads.submit(self._run_on_thread, run)
+
+    def _share(self, batcher: Batcher, queue: Queue) -> int:
+        """The rows that one run should take."""
+        lane = queue.lane
         if lane.seconds_per_row is None:
             return 1
-        even = math.ceil((lane.waiting_rows + lane.running_rows) / self._cores)
+        even = math.ceil((queue.rows + lane.running_rows) / self._streams(batcher))
         least, most = (int(s / lane.seconds_per_row) for s in (_SPLIT_SECONDS, _BATCH_SECONDS))
-        return min(max(even, least), most)
+        return min(max(even, least), most, batcher.info.most_rows or most)
 
-    def _run_on_thread(self, lane: Lane, batch: list[Call], rows: int, spread: bool) -> None:
-        # CPU time, since waiting for the interpreter lock says nothing about the model. A GPU run
-        # mostly spins, so it counts too.
-        start = time.thread_time()
-        results = lane.execute(batch, spread)
-        seconds = max(time.thread_time() - start, 1e-6)
-        self._loop.call_soon_threadsafe(self._finish, lane, batch, rows, results, seconds, spread)
+    def _run_on_thread(self, run: _Run) -> None:
+        run.execute()
+        self._loop.call_soon_threadsafe(self._finish, run)
 
-    def _finish(
-        self,
-        lane: Lane,
-        batch: list[Call],
-        rows: int,
-        results: list[Result],
-        seconds: float,
-        spread: bool,
-    ) -> None:
-        self._free += 1
-        lane.running_rows -= rows
-        # A run that failed may have stopped early, and shows nothing about the cost.
-        if not any(isinstance(result, Exception) for result in results):
-            lane.seconds_per_row = seconds / rows
-            if lane.steady and not spread and seconds < _INLINE_SECONDS:
-                lane.cheap_rows = max(lane.cheap_rows, rows)
-        self._fill_cores()
-        _deliver(batch, results)
+    def _finish(self, run: _Run) -> None:
+        self._runs.remove(run)
+        run.batcher.running -= 1
+        run.batcher.seconds_spent += min(run.ended - run.started, _MOST_CHARGE_SECONDS)
+        run.queue.lane.running_rows -= run.rows
+        _learn(run)
+        # The core gets its next batch before the loop spends time on this one's answers.
+        self._start_runs()
+        self._answer(run)
+
+    def _answer(self, run: _Run) -> None:
+        jobs, outcome = run.jobs, run.outcome
+        # An error's traceback leads back to the run.
+        run.outcome = []
+        if isinstance(outcome, list):
+            jobs[0].batch_rows = run.rows
+            for job, outputs in zip(jobs, outcome, strict=True):
+                job.started, job.ended = run.started, run.ended
+                _complete(job, outputs)
+        elif len(jobs) == 1 or isinstance(outcome, DeviceLost | NotReady):
+            for job in jobs:
+                _complete(job, outcome)
+        else:
+            for job in reversed(jobs):
+                if job.done:
+                    job.alone = True
+                    lane, priority = run.queue.lane, run.queue.priority
+                    self._enlist(run.batcher, lane, priority, job).appendleft(job)
+
+    def _wake(self, batcher: Batcher) -> None:
+        def woken(loading: asyncio.Future[None]) -> None:
+            self._waking.remove(batcher)
+            if isinstance(error := loading.exception(), Exception):
+                for queue in list(batcher.queues.values()):
+                    while queue.jobs:
+                        for job in self._take(batcher, queue, queue.rows).jobs:
+                            _complete(job, error)
+            self._start_runs()
+
+        self._waking.add(batcher)
+        asyncio.wrap_future(batcher.engine.wake()).add_done_callback(woken)
 
 
-def _deliver(batch: list[Call], results: list[Result]) -> None:
-    for call, result in zip(batch, results, strict=True):
-        call[2](result)
+def _priority(queue: Queue) -> int:
+    return queue.priority
+
+
+def _is_cheap(queue: Queue) -> bool:
+    return queue.jobs[0].rows <= queue.lane.cheap_rows
+
+
+def _complete(job: Job, result: Result) -> None:
+    if done := job.done:
+        job.done = None
+        done(result)
+
+
+def _learn(run: _Run) -> None:
+    # A run that failed may have stopped early, and shows nothing about the cost.
+    if isinstance(run.outcome, Exception):
+        return
+    batcher, lane, info = run.batcher, run.queue.lane, run.batcher.info
+    wall = run.ended - run.started
+    latest = wall / len(run.jobs)
+    batcher.seconds_per_job = 0.875 * (batcher.seconds_per_job or latest) + 0.125 * latest
+    # Waiting for the interpreter lock says nothing about the model, so CPU time is the better
+    # measure. It sees nothing of a run on a GPU, in a child, or on a runtime's own threads.
+    on_this_thread = info.steady and info.device == "cpu" and info.runtime == ort.NAME
+    seconds = max(run.cpu_seconds if on_this_thread else wall, 1e-6)
+    lane.seconds_per_row = seconds / run.rows
+    if not run.spread:
+        _learn_cheap_rows(batcher, lane, run.rows, seconds)
+
+
+def _learn_cheap_rows(batcher: Batcher, lane: Lane, rows: int, seconds: float) -> None:
+    if 0 < seconds < _INLINE_SECONDS and batcher.info.steady and batcher.info.device == "cpu":
+        # Rows are independent, so twice as many cost twice as much at most.
+        lane.cheap_rows = max(lane.cheap_rows, int(rows * _INLINE_SECONDS / seconds))

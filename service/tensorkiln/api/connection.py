@@ -1,0 +1,112 @@
+"""An HTTP connection that does not let a slow or stalled client hold on to anything."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tensorkiln.api.context import Services
+from tensorkiln.api.failures import failure, on_the_wire
+from tensorkiln.errors import ClientStalled, KilnError, TooLarge
+
+_MOST_HEAD_BYTES = 1 << 16
+ACTIVE = 1 << 14
+"""A client that moves fewer bytes within --client-timeout has stalled."""
+_CHECKS_PER_TIMEOUT = 4
+
+
+class Connection(HttpToolsProtocol):
+    """One slow timer watches it. uvicorn's, set anew for each request, costs too much."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.services: Services = self.app_state["services"]
+        self.receiving = False
+        """A request has begun to arrive, and has not ended."""
+        self.progress = ACTIVE
+        """Bytes moved since the client was last found active. A new request counts as enough."""
+        self._head_bytes: int | None = None
+        self._unread = self._held = 0
+        self._quiet_seconds = 0.0
+        self._period = self.services.settings.client_timeout / _CHECKS_PER_TIMEOUT
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(self._period, self._check)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._timer.cancel()
+        self._hold(0)
+
+    def data_received(self, data: bytes) -> None:
+        self.progress += len(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > _MOST_HEAD_BYTES:
+            self._drop(TooLarge(f"the request's headers are over {_MOST_HEAD_BYTES} bytes"))
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.receiving, self._head_bytes = True, 0
+        self.progress = ACTIVE
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self.receiving = False
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.progress = ACTIVE
+        self._hold(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._hold(0)
+
+    def timeout_keep_alive_handler(self) -> None:
+        """`_check` closes idle connections."""
+
+    def _hold(self, size: int) -> None:
+        """Say how many bytes wait in this connection for the client."""
+        self.services.traffic.room.held += size - self._held
+        self._held = size
+
+    def _check(self) -> None:
+        self._timer = self.loop.call_later(self._period, self._check)
+        unread = self.transport.get_write_buffer_size()
+        self.progress += abs(unread - self._unread)
+        self._unread = unread
+        answering = self.cycle is not None and not self.cycle.response_complete
+        # A client cannot send while it is not read from, or waits for leave to.
+        held_back = self.flow.read_paused or (answering and self.cycle.waiting_for_100_continue)
+        owing = unread or (self.receiving and not held_back)
+        if self.progress >= ACTIVE or (answering and not owing):
+            self.progress, self._quiet_seconds = 0, 0
+            return
+        self._quiet_seconds += self._period
+        timeout = self.services.settings.client_timeout
+        if owing and self._quiet_seconds >= timeout:
+            self._drop(ClientStalled(f"the request stalled for {timeout:g} s (--client-timeout)"))
+        elif not owing and self._quiet_seconds >= self.timeout_keep_alive:
+            self.transport.close()
+
+    def _drop(self, error: KilnError) -> None:
+        transport, cycle = self.transport, self.cycle
+        if transport.is_closing() or transport.get_write_buffer_size():
+            transport.abort()
+            return
+        # The error goes out only if the client will take it for the reply to this request.
+        if self._head_bytes is None:
+            is_next = not (self.pipeline or cycle.response_started)
+        else:
+            is_next = cycle is None or cycle.response_complete
+        if is_next:
+            head, body = on_the_wire(failure(error))
+            transport.write(head + b"connection: close\r\n\r\n" + body)
+        transport.close()
