@@ -24,7 +24,7 @@ from benchmarks.models import MINILM, MODELS, RESNET50
 from benchmarks.report import Table
 from benchmarks.rounds import progress
 from benchmarks.server import Server
-from benchmarks.suites import Plan, frameworks, graphs, lifecycle, real, tiny
+from benchmarks.suites import Plan, clients, frameworks, graphs, lifecycle, real, tiny
 
 SUITES: dict[str, Callable[[Plan], Table]] = {
     "tiny": tiny.throughput,
@@ -33,6 +33,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "resnet50": partial(real.throughput, RESNET50),
     "torchscript": partial(frameworks.compare, frameworks.TORCHSCRIPT),
     "savedmodel": partial(frameworks.compare, frameworks.SAVEDMODEL),
+    "clients": clients.compare,
     "graphs": graphs.times,
     "lifecycle": lifecycle.costs,
 }

@@ -18,44 +18,47 @@ request_fields: ContextVar[Mapping[str, object] | None] = ContextVar("request", 
 _HIDDEN = "***"
 _SECRETS = (
     # Up to the last @, because people leave that character unescaped in a password.
-    r"(://[^\s:/]*:)\S*(?=@)",
-    r"(\b\w*(?:password|secret|token|signature|credential|_key)=)[^\s&'\"]+",
-    r"(\bBearer )[^\s'\"]+",
+    re.compile(r"(://[^\s:/]*:)\S*(?=@)"),
+    re.compile(r"((?:password|secret|token|-signature|credential|_key)=)[^\s&'\"]+", re.I),
+    re.compile(r"(Bearer )[^\s'\"]+"),
 )
+_keys: list[str] = []
 
 
 def configure(settings: WorkerSettings) -> None:
     keys = (settings.api_key, settings.admin_key) if isinstance(settings, Settings) else ()
+    # The longer first, in case it holds the other.
+    _keys[:] = sorted(filter(None, keys), key=len, reverse=True)
     style = settings.log_format or ("text" if sys.stderr.isatty() else "json")
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(style == "json", [key for key in keys if key]))
+    handler.setFormatter(_Formatter(style == "json"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("tensorkiln").setLevel(settings.log_level.upper())
 
 
 def without_secrets(text: str) -> str:
+    for key in _keys:
+        text = text.replace(key, _HIDDEN)
     for pattern in _SECRETS:
-        text = re.sub(pattern, rf"\1{_HIDDEN}", text, flags=re.IGNORECASE)
+        text = pattern.sub(lambda found: found[1] + _HIDDEN, text)
     return text
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, as_json: bool, keys: list[str]) -> None:
+    def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
-        # The longer first, in case it holds the other.
-        self._keys = sorted(keys, key=len, reverse=True)
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields = {
-            name: self._clean(value) if isinstance(value, str) else value
+            name: without_secrets(value) if isinstance(value, str) else value
             for name, value in (request_fields.get() or {}).items()
         }
-        message, cause = self._clean(record.getMessage()), ""
+        message, cause = without_secrets(record.getMessage()), ""
         if record.exc_info and (error := record.exc_info[1]):
-            cause = self._clean(_describe(error, quoting=not fields.get("inference")))
+            cause = without_secrets(_describe(error, quoting=not fields.get("inference")))
         fields.pop("inference", None)
         if self._as_json:
             about = {"level": record.levelname.lower(), "logger": record.name}
@@ -63,11 +66,6 @@ class _Formatter(logging.Formatter):
             return json.dumps(line | ({"exception": cause} if cause else {}))
         words = [time, record.levelname, message, *(f"{n}={v}" for n, v in fields.items())]
         return "\n    ".join(map(printable, [" ".join(words), *cause.splitlines()]))
-
-    def _clean(self, text: str) -> str:
-        for key in self._keys:
-            text = text.replace(key, _HIDDEN)
-        return without_secrets(text)
 
 
 def _describe(error: BaseException, *, quoting: bool) -> str:

@@ -5,13 +5,13 @@ import re
 import secrets
 from collections.abc import Iterable
 from time import perf_counter
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode, Tracer
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorkiln.logs import request_fields
+from tensorkiln.logs import request_fields, without_secrets
 
 log = logging.getLogger("tensorkiln.access")
 
@@ -43,6 +43,7 @@ _ATTRIBUTES: dict[Protocol, dict[str, str]] = {
     | {"method": "http.request.method", "path": "url.path", "status": "http.response.status_code"},
     "grpc": _SHARED | {"path": "rpc.method", "status": "rpc.response.status_code"},
 }
+_FROM_THE_URL = ("path", "model")
 _GRPC_FAULTS = {"UNKNOWN", "INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED", "DATA_LOSS"}
 
 
@@ -69,7 +70,7 @@ class Visit:
         carrier = {n.decode("latin-1").lower(): v.decode("latin-1").strip() for n, v in headers}
         given = carrier.get(REQUEST_ID, "")
         self.id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(8)
-        self.fields: dict[str, object] = {
+        self.fields: dict[str, Any] = {
             "request_id": self.id,
             "method": method,
             "path": path[:_LONGEST_PATH],
@@ -94,7 +95,11 @@ class Visit:
         self.fields["status"] = status
         if self._span and self._span.is_recording():
             span, names = self._span, _ATTRIBUTES[self._protocol]
-            attributes = {names[n]: value for n, value in self.fields.items() if n in names}
+            attributes = {
+                names[name]: without_secrets(value) if name in _FROM_THE_URL else value
+                for name, value in self.fields.items()
+                if name in names
+            }
             if self._protocol == "grpc":
                 attributes |= {"rpc.system.name": "grpc"}
                 span.update_name(self._path)
@@ -104,7 +109,7 @@ class Visit:
             if status >= 500 if isinstance(status, int) else status in _GRPC_FAULTS:
                 attributes["error.type"] = self.fields.get("code", str(status))
                 span.set_status(StatusCode.ERROR)
-            span.set_attributes(attributes)  # type: ignore[arg-type]
+            span.set_attributes(attributes)
             span.end()
         if self._logged:
             self.fields["ms"] = round(1000 * (perf_counter() - self._start), 3)

@@ -100,6 +100,12 @@ def _upload(add: Add) -> None:
     add("--input", action="append", metavar="SPEC", help="NAME:FP32:-1x3x224x224; repeatable")
     add("--output", action="append", metavar="NAME", help="serve this tensor; repeatable")
     add("--signature", help="the SavedModel signature or TorchScript method")
+    add(
+        "--by-position",
+        action="store_const",
+        const=True,
+        help="match --input to PyTorch inputs by order",
+    )
 
 
 def _status(add: Add) -> None:

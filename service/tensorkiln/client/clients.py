@@ -26,7 +26,7 @@ def _blocking(call: Call[P, T]) -> Callable[Concatenate["Client", P], T]:
                 while True:
                     try:
                         result = self._take(step)
-                    except httpx.TransportError as error:
+                    except httpx.RequestError as error:
                         step = steps.throw(error)
                     else:
                         step = steps.send(result)
@@ -46,7 +46,7 @@ def _awaited(call: Call[P, T]) -> Callable[Concatenate["AsyncClient", P], Corout
                 while True:
                     try:
                         result = await self._take(step)
-                    except httpx.TransportError as error:
+                    except httpx.RequestError as error:
                         step = steps.throw(error)
                     else:
                         step = steps.send(result)

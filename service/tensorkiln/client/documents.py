@@ -16,6 +16,7 @@ class UploadOptions(TypedDict, total=False):
     input: str | Sequence[str]
     output: str | Sequence[str]
     signature: str
+    by_position: bool
 
 
 class GraphOptions(TypedDict, total=False):

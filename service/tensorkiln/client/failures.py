@@ -42,7 +42,7 @@ def error_of(document: Mapping[str, Any], status: int, request_id: str | None = 
     return error
 
 
-def unreachable(error: httpx.TransportError, url: httpx.URL) -> Unreachable:
+def unreachable(error: httpx.RequestError, url: httpx.URL) -> Unreachable:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
         return Unreachable(f"cannot connect to {url}: {error or 'timed out'}; is a server there?")
     if isinstance(error, httpx.TimeoutException):

@@ -76,7 +76,7 @@ class Session:
             pause = 0.1 * 2**attempt
             try:
                 response: httpx.Response = yield request
-            except httpx.TransportError as cause:
+            except httpx.RequestError as cause:
                 unsent = isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
                 cut = method in _REPEATABLE and not isinstance(cause, httpx.TimeoutException)
                 if attempt >= self._retries or not (unsent or cut):
