@@ -31,6 +31,8 @@ class Facade(BaseModel, frozen=True):
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
     max_batch_size: int = 0
+    notes: tuple[str, ...] = ()
+    """What is not honoured, of a configuration that came with the files and lies in no folder."""
 
 
 def own_names(names: Sequence[str], own: Sequence[str], *, by_position: bool) -> list[str] | None:
@@ -51,12 +53,16 @@ class Binding:
     """A facade fitted to a compiled model. What does not fit is left out, and named in `notes`."""
 
     def __init__(self, facade: Facade, own: Signature, *, by_position: bool) -> None:
-        self.notes: list[str] = []
+        self.notes = list(facade.notes)
         self.max_batch_size = facade.max_batch_size
         inputs = self._pair("input", facade.inputs, own.inputs, by_position)
         outputs = self._pair("output", facade.outputs, own.outputs, by_position)
         paired = {link.own.name for link in inputs}
-        inputs += [_Link(spec, spec) for spec in own.inputs if spec.name not in paired]
+        inputs += [
+            _Link(spec, spec, batched=not facade.inputs)
+            for spec in own.inputs
+            if spec.name not in paired
+        ]
         self._inputs = {link.shown.name: link for link in inputs}
         self._outputs = outputs or [_Link(spec, spec) for spec in own.outputs]
         self.signature = Signature(
@@ -70,7 +76,7 @@ class Binding:
         own: Tensors = {}
         for name, array in inputs.items():
             link = self._inputs[name]
-            if link.listed and array.ndim and 0 < self.max_batch_size < len(array):
+            if link.batched and array.ndim and 0 < self.max_batch_size < len(array):
                 raise InvalidTensor(
                     f"input {name!r} has a batch of {len(array)}, but the model's configuration "
                     f"sets max_batch_size to {self.max_batch_size}"
@@ -110,16 +116,20 @@ class Binding:
         reshape = port.reshape if shape_fits else None
         shape = port.shape if reshape is not None else common if shape_fits else own.shape
         changes = {"name": port.name, "shape": shape, "labels": port.labels or own.labels}
-        return _Link(own, own.model_copy(update=changes), reshape, listed=True)
+        return _Link(own, own.model_copy(update=changes), reshape, batched=True)
 
 
 class _Link:
     """One tensor, as the model has it and as it is shown."""
 
     def __init__(
-        self, own: TensorSpec, shown: TensorSpec, reshape: Shape | None = None, listed: bool = False
+        self,
+        own: TensorSpec,
+        shown: TensorSpec,
+        reshape: Shape | None = None,
+        batched: bool = False,
     ) -> None:
-        self.own, self.shown, self.listed = own, shown, listed
+        self.own, self.shown, self.batched = own, shown, batched
         self._inner = None if reshape is None else own.model_copy(update={"shape": reshape})
 
     def inward(self, array: Array) -> Array:

@@ -17,11 +17,11 @@ from typing import NoReturn
 from tensorkiln import logs
 from tensorkiln.api.access import is_loopback, with_admin_key
 from tensorkiln.errors import KilnError
+from tensorkiln.repository.watcher import Watcher
 from tensorkiln.serving import counters
 from tensorkiln.serving.flight_recorder import FlightRecorder
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
-from tensorkiln.store.folder import load_folder
 from tensorkiln.store.migrate import migrate
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def serve(settings: Settings) -> None:
     settings = with_admin_key(settings, address)
     if is_loopback(address):
         settings = settings.model_copy(update={"allow_unconfined": True})
-    starting = load_folder(Store(settings), settings.models) if settings.models else []
+    starting = _follow_models(settings)
 
     # Every connection and every confined model takes descriptors, and the usual soft limit is low.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -65,6 +65,16 @@ def serve(settings: Settings) -> None:
         listener.close()
     finally:
         _stop([child.process for child in children])
+
+
+def _follow_models(settings: Settings) -> list[tuple[str, int]]:
+    """Import what `--models` holds, and go on following it. Return the versions that it holds."""
+    if settings.models is None:
+        return []
+    watcher = Watcher(Store(settings), settings.models, settings.max_upload)
+    starting = watcher.load()
+    threading.Thread(target=watcher.run, daemon=True).start()
+    return starting
 
 
 def _listen(host: str, port: int) -> socket.socket:

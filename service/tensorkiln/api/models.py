@@ -12,6 +12,7 @@ from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
 from tensorkiln.api.status import Model, Page, Status
 from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name
 from tensorkiln.errors import NotFound, NotReady, StorageFull, listing
+from tensorkiln.repository.layout import holds
 from tensorkiln.store.catalog import check_not_folders
 from tensorkiln.store.intake import intake
 from tensorkiln.store.versions import Version
@@ -96,9 +97,19 @@ async def file(
 
 
 async def delete(route: ModelRoute, services: Shared) -> dict[str, object]:
-    """Delete one version or, with no version, all. Requests in flight finish."""
-    numbers = await asyncio.to_thread(services.store.catalog.delete, *route)
+    """Delete one version or, with no version, all and their aliases. Requests in flight finish.
+
+    It is a conflict to delete a version that an alias targets, or that `--models` holds.
+    """
+    catalog, folder = services.store.catalog, services.settings.models
+    routing = await asyncio.to_thread(catalog.routing, route[0])
+    in_folder = False
+    if folder and routing.owner == "folder":
+        in_folder = await asyncio.to_thread(holds, folder, routing.name)
+    numbers = await asyncio.to_thread(catalog.delete, *route, in_folder=in_folder)
     await services.registry.refresh(route[0])
+    for number in numbers:
+        services.traffic.forget(route[0], number)
     return {"name": route[0], "deleted": [str(number) for number in numbers]}
 
 

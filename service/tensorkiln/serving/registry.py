@@ -72,10 +72,6 @@ class Registry:
         weights = model.targets[route[1]]
         return model.endpoints[max(weights, key=lambda number: (weights[number], number))]
 
-    async def for_signature(self, endpoint: Endpoint, name: str) -> Endpoint:
-        signatures = self._signatures[endpoint]
-        return endpoint if name == signatures.served else signatures.other(name)
-
     def signatures(self, endpoint: Endpoint) -> dict[str, Endpoint]:
         """Every signature that the endpoint's version serves, its own first."""
         signatures = self._signatures[endpoint]
@@ -260,6 +256,8 @@ class Registry:
         same = old and endpoint and (endpoint.batcher, old.facades.get(version.number))
         if endpoint is None or same != (batcher, version.facade):
             endpoint = self._traffic.endpoint(version, batcher)
+            for note in binding.notes if (binding := version.binding()) else ():
+                log.warning("%s version %d: %s", version.name, version.number, note)
         signatures = Signatures(version.signature_name, {}, {})
         for name, extra in version.extras.items():
             try:
@@ -267,4 +265,5 @@ class Registry:
             except (NotReady, DeviceUnavailable) as error:
                 signatures.refused[name] = extra.error.error if extra.error else str(error)
         self._signatures[endpoint] = signatures
+        endpoint.other_signature = signatures.other
         return endpoint

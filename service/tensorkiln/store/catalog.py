@@ -11,6 +11,7 @@ from tensorkiln.errors import Conflict, Unavailable
 from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
+from tensorkiln.store.mirror import Mirror
 from tensorkiln.store.routing import (
     Reference,
     Routing,
@@ -51,6 +52,7 @@ class Catalog:
     def __init__(self, database: Database, blobs: Blobs) -> None:
         self._database = database
         self._blobs = blobs
+        self.mirror = Mirror(database, blobs, self.free)
 
     def add(
         self, name: str, draft: Draft, files: list[Staged], least: int = 1

@@ -1,14 +1,15 @@
 """Receives the parts of one upload in constant memory, and turns them into a version."""
 
-import errno
 import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tensorkiln.documents import Options, Part, PartRole
-from tensorkiln.errors import InvalidRequest, StorageFull, TooLarge
+from tensorkiln.errors import InvalidRequest, TooLarge
 from tensorkiln.store import Store
+from tensorkiln.store.blobs import Staged
+from tensorkiln.store.disk import reporting_full
 from tensorkiln.store.rows import Draft
 from tensorkiln.store.versions import Version
 
@@ -67,18 +68,15 @@ class Intake:
                 "the upload holds no model: send the file as the body "
                 "(curl -X POST -T model.onnx URL) or as a multipart part named 'model'"
             )
+        return self._store.catalog.add(name, Draft(options, parts), self.stage())
+
+    def stage(self) -> list[Staged]:
         self._current.file.close()
         blobs = self._store.blobs
-        files = [blobs.stage(each.path, each.hash.hexdigest()) for each in self._spools.values()]
-        return self._store.catalog.add(name, Draft(options, parts), files)
+        return [blobs.stage(each.path, each.hash.hexdigest()) for each in self._spools.values()]
 
 
 @contextmanager
 def intake(store: Store) -> Iterator[Intake]:
-    try:
-        with store.blobs.scratch() as folder, ExitStack() as cleanup:
-            yield Intake(store, Path(folder), cleanup)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise StorageFull("the server's disk is full; delete unused versions") from error
-        raise
+    with reporting_full(), store.blobs.scratch() as folder, ExitStack() as cleanup:
+        yield Intake(store, Path(folder), cleanup)

@@ -24,7 +24,9 @@ class Draft:
 
 def update_model(connection: sa.Connection, name: str, **values: object) -> None:
     if not connection.execute(models.update().filter_by(name=name).values(values)).rowcount:
-        connection.execute(models.insert().values(name=name, last_number=0, revision=0, **values))
+        connection.execute(
+            models.insert().values({"name": name, "last_number": 0, "revision": 0} | values)
+        )
 
 
 def next_number(connection: sa.Connection, name: str) -> int:
@@ -59,9 +61,10 @@ def remove_version(connection: sa.Connection, name: str, number: int) -> set[str
     extras = sa.select(signatures.c.recipe).where(is_version(name, number, signatures))
     recipes = list(connection.scalars(extras))
     removal = versions.delete().where(is_version(name, number))
-    recipe, parts = connection.execute(removal.returning(versions.c.recipe, versions.c.parts)).one()
-    content = content_of([Part(**part) for part in parts])
-    connection.execute(retired.insert().values(name=name, number=number, content=content))
+    row = connection.execute(removal.returning(versions)).one()
+    if row.state == "ready":
+        content = content_of([Part(**part) for part in row.parts])
+        connection.execute(retired.insert().values(name=name, number=number, content=content))
     if not connection.execute(sa.select(versions.c.number).filter_by(name=name).limit(1)).first():
         update_model(connection, name, owner=None, unloaded=False, notes=None)
-    return uses.release(connection, [recipe, *recipes])
+    return uses.release(connection, [row.recipe, *recipes])

@@ -88,7 +88,7 @@ aliases = Table(
     _of_version(ondelete=None),
 )
 
-# The numbers of deleted versions. One may come back from a folder, but only with the same bytes.
+# Deleted versions that were ready. One may come back from a folder, but only with the same bytes.
 retired = Table(
     "retired",
     metadata,

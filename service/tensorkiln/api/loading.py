@@ -1,0 +1,50 @@
+"""Triton's load and unload, for the routes of HTTP and gRPC. They hold for every replica."""
+
+import asyncio
+from typing import Any
+
+from tensorkiln.api.context import Services
+from tensorkiln.errors import CompileError, InvalidModel, StorageFull
+from tensorkiln.repository.inline import import_files
+from tensorkiln.repository.watcher import Watcher
+from tensorkiln.store.routing import DEFAULT_ALIAS
+
+
+async def load(services: Services, name: str) -> None:
+    """Take in what the folder now holds of the model, undo an unload, and wait until it is warm."""
+    store, settings = services.store, services.settings
+    if folder := settings.models:
+        await asyncio.to_thread(Watcher(store, folder, settings.max_upload, only=name).load)
+    await asyncio.to_thread(store.catalog.set_unloaded, name, False)
+    routing = await asyncio.to_thread(store.catalog.routing, name)
+    awaited = [
+        number for number, state in routing.states.items() if state not in ("ready", "failed")
+    ]
+    for number in awaited:
+        await services.registry.settled(name, number)
+    routing = await asyncio.to_thread(store.catalog.routing, name)
+    has_default = routing.promoted or DEFAULT_ALIAS in routing.aliases
+    await _await_warm(services, name, routing.leader(None) if has_default else max(routing.states))
+
+
+async def unload(services: Services, name: str) -> None:
+    """Stop answering and free the engines. Nothing is deleted, and requests in flight finish."""
+    await asyncio.to_thread(services.store.catalog.set_unloaded, name, True)
+    await services.registry.refresh(name)
+
+
+async def load_files(
+    services: Services, name: str, config: dict[str, Any] | None, files: dict[str, bytes]
+) -> None:
+    """Upload a model as Triton lays it out, and wait until it is warm."""
+    store, limit = services.store, services.settings.max_upload
+    for number in await asyncio.to_thread(import_files, store, name, config, files, limit):
+        await _await_warm(services, name, number)
+
+
+async def _await_warm(services: Services, name: str, number: int) -> None:
+    version = await services.registry.settled(name, number)
+    if problem := version.error:
+        kinds = (*CompileError.__subclasses__(), StorageFull)
+        kind = next((kind for kind in kinds if kind.code == problem.code), InvalidModel)
+        raise kind(f"version {number} of {name!r} failed: {problem.error}")

@@ -1,0 +1,51 @@
+"""Reads protobuf's text format without a schema, so that unknown settings can be named."""
+
+from typing import TypeAlias
+
+from google.protobuf.text_format import ParseError, Tokenizer
+
+from tensorkiln.errors import InvalidModel
+
+Message: TypeAlias = dict[str, list["str | Message"]]
+"""Any field may repeat, and every scalar is text."""
+
+_CLOSERS = {"{": "}", "<": ">"}
+_MOST_DEPTH = 32
+
+
+def parse(text: str) -> Message:
+    try:
+        return _message(Tokenizer(text.splitlines()), None, 0)
+    except ParseError as error:
+        raise InvalidModel(f"it cannot be read at {str(error)[:300]}") from None
+
+
+def _message(tokens: Tokenizer, closer: str | None, depth: int) -> Message:
+    if depth > _MOST_DEPTH:
+        raise tokens.ParseError("It is nested too deeply.")
+    message: Message = {}
+    while not (tokens.TryConsume(closer) if closer else tokens.AtEnd()):
+        if tokens.AtEnd():
+            raise tokens.ParseErrorPreviousToken(f'Expected "{closer}".')
+        values = message.setdefault(tokens.ConsumeIdentifier(), [])
+        tokens.TryConsume(":")
+        if not tokens.TryConsume("["):
+            values.append(_value(tokens, depth))
+        elif not tokens.TryConsume("]"):
+            values.append(_value(tokens, depth))
+            while tokens.TryConsume(","):
+                values.append(_value(tokens, depth))
+            tokens.Consume("]")
+        if not tokens.TryConsume(","):
+            tokens.TryConsume(";")
+    return message
+
+
+def _value(tokens: Tokenizer, depth: int) -> str | Message:
+    token: str = tokens.token
+    if token.startswith(("'", '"')):
+        return str(tokens.ConsumeString())
+    if token not in _CLOSERS and not token.lstrip("+-.")[:1].isalnum():
+        raise tokens.ParseError("Expected a value.")
+    tokens.NextToken()
+    return _message(tokens, _CLOSERS[token], depth + 1) if token in _CLOSERS else token

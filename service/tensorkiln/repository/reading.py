@@ -1,0 +1,44 @@
+"""Reads the files of a version: to hash them, or to hand them to the store."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorkiln.documents import Part
+from tensorkiln.errors import InvalidModel, TooLarge
+from tensorkiln.repository.layout import Source
+from tensorkiln.store import Store
+from tensorkiln.store.blobs import Staged
+from tensorkiln.store.intake import intake
+
+
+class StillChanging(Exception):
+    """The files changed as they were read."""
+
+
+def parts_of(source: Source, limit: int) -> list[Part]:
+    sizes = {name: path.stat().st_size for name, path in source.files.items()}
+    if not any(sizes.values()):
+        raise InvalidModel(f"{source.model.name!r} is empty")
+    if sum(sizes.values()) > limit:
+        raise TooLarge(f"its files come to over {limit} bytes; raise --max-upload")
+    parts = []
+    for name, path in source.files.items():
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        parts.append(Part(role="model", filename=name, sha256=sha256, size=sizes[name]))
+    return parts
+
+
+@contextmanager
+def staged(store: Store, source: Source, parts: list[Part]) -> Iterator[list[Staged]]:
+    """Copies of the files, which must still be what `parts` says."""
+    with intake(store) as upload:
+        for name, path in source.files.items():
+            upload.begin("model", name)
+            with path.open("rb") as file:
+                while chunk := file.read(1 << 20):
+                    upload.write(chunk)
+        if upload.parts() != parts:
+            raise StillChanging
+        yield upload.stage()
