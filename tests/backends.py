@@ -130,24 +130,53 @@ class Postgres(_Daemon):
         return self.url(name)
 
 
-class Seaweed(_Daemon):
-    def __init__(self):
+class _Weed(_Daemon):
+    """Only the given ports are opened, and each would otherwise be a fixed one."""
+
+    def __init__(self, *prefixes):
         super().__init__()
+        names = [f"{prefix}port{kind}" for prefix in prefixes for kind in ("", ".grpc")]
+        self.ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        self.flags = (f"-ip.bind={HOST}", *(f"-{name}={port}" for name, port in self.ports.items()))
+
+    def close(self):
+        super().close()
+        for port in self.ports.values():
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
+
+
+class Storage(_Weed):
+    """SeaweedFS behind its gateway. In 4.18 it holds up writes for 15 s after each start."""
+
+    def __init__(self):
+        super().__init__("master.", "volume.", "filer.")
+        self.filer = f"{HOST}:{self.ports['filer.port']}.{self.ports['filer.port.grpc']}"
+        self.command = (
+            *("weed", "server", "-dir=.", f"-ip={HOST}", *self.flags, "-filer"),
+            *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024"),
+            "-volume.minFreeSpace=0",
+        )
+
+    def answers(self):
+        with socket.socket() as link:
+            return link.connect_ex((HOST, self.ports["filer.port.grpc"])) == 0
+
+
+class Gateway(_Weed):
+    """SeaweedFS's S3 server, as a process of its own, which is quick to restart."""
+
+    def __init__(self, storage):
+        super().__init__("")
         key = {"accessKey": "tests", "secretKey": secrets.token_hex(12)}
         identity = {"name": "tests", "credentials": [key], "actions": ["Admin"]}
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        parts = ("master", "volume", "filer", "s3")
-        names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-        ports = dict(zip(names, _free_ports(len(names)), strict=True))
         self.command = (
-            *("weed", "server", "-dir=.", f"-ip={HOST}", f"-ip.bind={HOST}"),
-            *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024"),
-            *("-volume.max=32", "-volume.minFreeSpace=0", "-filer.localSocket=filer.sock"),
-            *("-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"),
-            *(f"-{name}={port}" for name, port in ports.items()),
+            *("weed", "s3", f"-filer={storage.filer}", *self.flags),
+            *("-config=s3.json", "-port.iceberg=0"),
         )
         self.env = {
-            "AWS_ENDPOINT_URL": f"http://{HOST}:{ports['s3.port']}",
+            "AWS_ENDPOINT_URL": f"http://{HOST}:{self.ports['port']}",
             "AWS_ACCESS_KEY_ID": key["accessKey"],
             "AWS_SECRET_ACCESS_KEY": key["secretKey"],
             "AWS_REGION": "us-east-1",
@@ -167,7 +196,7 @@ class Seaweed(_Daemon):
     def answers(self):
         # SeaweedFS makes a bucket when an admin first writes to it.
         with suppress(BaseError, FileNotFoundError):
-            return self.client("s3://kiln").put("probe", os.urandom(4096))
+            return self.client("s3://kiln").put("probe", b"probe")
 
     def new_prefix(self):
         return f"s3://kiln/store{next(_serial)}"
@@ -178,10 +207,14 @@ class Backends:
 
     def __enter__(self):
         with ExitStack() as stack:
-            self.postgres, self.s3 = Postgres(), Seaweed()
-            for daemon in (self.postgres, self.s3):
+
+            def run(daemon):
                 stack.callback(daemon.close)
                 daemon.start()
+                return daemon
+
+            storage, self.postgres = run(Storage()), run(Postgres())
+            self.s3 = run(Gateway(storage))
             self._stack = stack.pop_all()
         return self
 

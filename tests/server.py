@@ -28,14 +28,23 @@ def wait_for(condition, seconds=60):
 
 
 class Command:
-    def __init__(self, command, folder, *flags, env=None, cpus=None):
+    def __init__(self, command, folder, *flags, env=None, cpus=None, wrapper=()):
         folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = folder / "data"
         self._log = folder / f"{command}-{next(_serial)}.log"
         own = {k: v for k, v in os.environ.items() if not k.startswith("TENSORKILN_")}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tensorkiln", command, "--data-dir", self.data_dir, *flags],
+                [
+                    *wrapper,
+                    sys.executable,
+                    "-m",
+                    "tensorkiln",
+                    command,
+                    "--data-dir",
+                    self.data_dir,
+                    *flags,
+                ],
                 env=own | (env or {}),
                 stdout=log,
                 stderr=log,

@@ -40,8 +40,7 @@ class Worker:
         while True:
             self._store.bell.hush(ear)
             try:
-                if job := self._store.jobs.claim(self._claimant):
-                    self._work(job)
+                if self.work_once():
                     continue
                 if not self._claimant.replica and time.monotonic() > sweep_due:
                     sweep_due = time.monotonic() + _SWEEP_SECONDS
@@ -51,6 +50,12 @@ class Worker:
             except StorageFull as error:
                 log.error("%s", error)
             select.select([ear], [], [], bell.PATIENCE)
+
+    def work_once(self) -> bool:
+        """False if there was no job."""
+        if job := self._store.jobs.claim(self._claimant):
+            self._work(job)
+        return job is not None
 
     def close(self) -> None:
         if self._sandbox:
