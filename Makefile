@@ -3,7 +3,7 @@ EXTRAS ?= dev,openvino,tensorflow,torch
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: run test lint install conformance bench constraints
+.PHONY: run test lint install conformance bench messages constraints
 .PHONY: compose-check chart-check install-check
 
 run: install
@@ -37,6 +37,10 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # A confined child cannot write bytecode, and would compile its modules afresh for each upload.
+# After a change to a .proto file.
+messages: install
+	cd service/tensorkiln/protocols/messages && $(CURDIR)/$(BIN)/python -m grpc_tools.protoc -I. -oall.binpb *.proto
+
 install: $(INSTALLED)
 	@$(BIN)/python -m compileall -q service
 

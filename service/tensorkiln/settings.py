@@ -92,6 +92,9 @@ class WorkerSettings(BaseSettings):
 class Settings(WorkerSettings):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    grpc_port: int | None = Field(
+        None, ge=0, le=65535, description="port for gRPC, which is off without one; 0 picks one"
+    )
     root_path: RootPath = Field("", description="the path under which a proxy shows this server")
     models: DirectoryPath | None = Field(None, description="a folder of models to load at start")
     workers: int = Field(1, ge=1, description="number of API processes")

@@ -42,6 +42,7 @@ def serve(settings: Settings) -> None:
     # It stays open here, so connections wait out a restart instead of being refused.
     listener = _listen(settings.host, settings.port)
     address, port = listener.getsockname()[:2]
+    grpc_listener = None if settings.grpc_port is None else _listen(address, settings.grpc_port)
     migrate(settings)
     settings = with_admin_key(settings, address)
     if is_loopback(address):
@@ -54,15 +55,19 @@ def serve(settings: Settings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.environ.update(_MALLOC | dict(os.environ))
     children = [
-        _Child(_API, settings, listener, starting, boards, recorder=FlightRecorder())
+        _Child(_API, settings, listener, grpc_listener, starting, boards, recorder=FlightRecorder())
         for boards in counters.boards(settings.workers)
     ]
     children.append(_Child(_BUILDER if settings.no_compile else _WORKER, settings))
+    if grpc_listener:
+        log.info("serving gRPC on port %d", grpc_listener.getsockname()[1])
     log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
     try:
         _supervise(children)
     except KeyboardInterrupt:
         listener.close()
+        if grpc_listener:
+            grpc_listener.close()
     finally:
         _stop([child.process for child in children])
 

@@ -26,8 +26,8 @@ async def live() -> dict[str, bool]:
 @router.get("/v2/health/ready")
 async def ready(services: Shared) -> dict[str, bool]:
     """Ready once every model of `--models` is warm or has failed."""
-    if services.starting:
-        raise NotReady("the models of --models are still being compiled")
+    if reason := services.unready():
+        raise NotReady(reason)
     return {"ready": True}
 
 

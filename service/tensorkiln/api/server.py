@@ -26,6 +26,7 @@ from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
 from tensorkiln.api.prefix import Prefixed
+from tensorkiln.api.rpc.service import serving_grpc
 from tensorkiln.api.traces import tracing
 from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
@@ -45,7 +46,11 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def create_app(
-    settings: Settings, starting: list[tuple[str, int]], boards: Boards, recorder: FlightRecorder
+    settings: Settings,
+    grpc_listener: socket.socket | None,
+    starting: list[tuple[str, int]],
+    boards: Boards,
+    recorder: FlightRecorder,
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
@@ -64,19 +69,18 @@ def create_app(
         gc.set_threshold(20_000)
         with tracing() as tracer:
             observer = Observer(tracer, access_log=settings.access_log)
-            yield {
-                "services": Services(
-                    settings,
-                    gate,
-                    observer,
-                    store,
-                    registry,
-                    traffic,
-                    starting,
-                    loader.residence.watchdog,
-                ),
-                "metrics": figures,
-            }
+            services = Services(
+                settings,
+                gate,
+                observer,
+                store,
+                registry,
+                traffic,
+                starting,
+                loader.residence.watchdog,
+            )
+            async with serving_grpc(services, grpc_listener, DRAIN_SECONDS):
+                yield {"services": services, "metrics": figures}
         for task in tasks:
             task.cancel()
 
@@ -117,13 +121,14 @@ async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
 def run_api(
     settings: Settings,
     listener: socket.socket,
+    grpc_listener: socket.socket | None,
     starting: list[tuple[str, int]],
     boards: Boards,
     *,
     recorder: FlightRecorder,
 ) -> None:
     config = uvicorn.Config(
-        Prefixed(Visited(create_app(settings, starting, boards, recorder)), settings.root_path),
+        Prefixed(Visited(create_app(settings, grpc_listener, starting, boards, recorder)), settings.root_path),
         http=FastLane,
         ws="none",
         loop="uvloop",

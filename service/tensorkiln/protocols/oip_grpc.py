@@ -11,7 +11,7 @@ from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.binary_tensors import to_binary, to_bytes, to_element
 from tensorkiln.protocols.codec import Contract, Decoded
 from tensorkiln.protocols.json_tensors import TensorReader
-from tensorkiln.protocols.messages import message
+from tensorkiln.protocols.oip_grpc_wire import InferRequest, Response, write_response
 from tensorkiln.protocols.oip_request import (
     Output,
     Parameters,
@@ -25,8 +25,6 @@ from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
 
 Struct = TypeVar("Struct", Parameters, TensorParameters)
 
-_Response = message("inference.ModelInferResponse")
-_ID, _RAW_OUTPUT = _Response.ID_FIELD_NUMBER, _Response.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -48,8 +46,9 @@ class GrpcCodec:
         self._all_raw = wanted_outputs(self._ports, None, binary=True)
         self._head = lru_cache(256)(self._describe)
 
-    def decode(self, request: Any) -> Decoded:
-        ports, inputs, raw = self._ports, request.inputs, request.raw_input_contents
+    def decode(self, message: InferRequest) -> Decoded:
+        request, raw = message
+        ports, inputs = self._ports, request.inputs
         parameters = None
         if request.parameters:
             # As in Triton, the outputs are raw unless they are asked not to be.
@@ -97,13 +96,7 @@ class GrpcCodec:
         # FP16 and BF16 have no typed field, and the two forms may not be mixed.
         if not raw and all(DATATYPES[array.dtype] in _FIELDS for array in arrays):
             return _typed(head, request_id, arrays)
-        # Fields in a row read as one message. Joining them copies a tensor once, not three times.
-        fields: list[bytes | memoryview] = [head]
-        if request_id:
-            fields += delimited(_ID, request_id.encode())
-        for array in arrays:
-            fields += delimited(_RAW_OUTPUT, to_binary(array))
-        return b"".join(fields)
+        return write_response(head, request_id, [*map(to_binary, arrays)])
 
     def _read_typed(self, reader: TensorReader, contents: Any) -> Array:
         self._ports.count(reader.count)
@@ -124,27 +117,18 @@ class GrpcCodec:
 
     def _describe(self, *outputs: tuple[str, np.dtype[Any], Shape]) -> bytes:
         described = [{"name": n, "datatype": DATATYPES[d], "shape": s} for n, d, s in outputs]
-        head: bytes = _Response(**self._names, outputs=described).SerializeToString()
+        head: bytes = Response(**self._names, outputs=described).SerializeToString()
         return head
 
 
 def _typed(head: bytes, request_id: str, arrays: Sequence[Array]) -> bytes:
-    response = _Response.FromString(head)
+    response = Response.FromString(head)
     response.id = request_id
     for output, array in zip(response.outputs, arrays, strict=True):
         values = map(to_bytes, array.flat) if array.dtype == object else array.ravel().tolist()
         getattr(output.contents, _FIELDS[output.datatype]).extend(values)
     serialized: bytes = response.SerializeToString()
     return serialized
-
-
-def delimited(number: int, data: bytes | memoryview) -> tuple[bytes, bytes | memoryview]:
-    """Protobuf's form of a string or a message as the field of that number, below 16."""
-    prefix, size = [number << 3 | 2], len(data)
-    while size > 127:
-        prefix.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*prefix, size]), data
 
 
 def parameter_values(owner: Any) -> dict[str, Any]:

@@ -9,7 +9,10 @@ from typing import Any
 
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
+
+from tensorkiln.errors import InvalidRequest
 
 POOL = DescriptorPool()
 for _file in FileDescriptorSet.FromString((files(__name__) / "all.binpb").read_bytes()).file:
@@ -18,3 +21,10 @@ for _file in FileDescriptorSet.FromString((files(__name__) / "all.binpb").read_b
 
 def message(full_name: str) -> Any:
     return GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None

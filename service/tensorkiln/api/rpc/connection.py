@@ -1,0 +1,286 @@
+"""The server's side of an HTTP/2 connection: frames in, and a task for each stream."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias, cast
+
+from tensorkiln.api.rpc import frames
+from tensorkiln.api.rpc.frames import (
+    ACK,
+    DEFAULT_WINDOW,
+    END_HEADERS,
+    END_STREAM,
+    FRAME_BYTES,
+    HEAD,
+    HEADER_BYTES,
+    MAX_WINDOW,
+    PADDED,
+    PREFACE,
+    PRIORITIZED,
+    SETTING,
+    WORD,
+    Code,
+    HeaderReader,
+    Violation,
+    frame,
+    unpadded,
+)
+from tensorkiln.api.rpc.stream import WINDOW, Stream
+
+Handler: TypeAlias = Callable[[Stream], Coroutine[Any, Any, None]]
+
+MAX_STREAMS = 256
+
+_OUR_SETTINGS = {
+    frames.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    frames.INITIAL_WINDOW_SIZE: WINDOW,
+    frames.MAX_HEADER_LIST_SIZE: HEADER_BYTES,
+}
+# The streams' own windows bound what is buffered, so the connection's is opened wide.
+_GREETING = frame(
+    frames.SETTINGS, 0, 0, b"".join(SETTING.pack(*each) for each in _OUR_SETTINGS.items())
+) + frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(MAX_WINDOW - DEFAULT_WINDOW))
+_WRONG_PORT = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n"
+    b'{"error": "this port speaks gRPC without TLS; HTTP is on --port", "code": "invalid_request"}'
+)
+_SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
+_WRITE_BYTES = 1 << 18
+_COPY_BYTES = 1 << 10
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, handler: Handler, patience: float, everyone: set["Connection"]) -> None:
+        self.window, self.congested, self.patience = DEFAULT_WINDOW, False, patience
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self._handler, self._everyone = handler, everyone
+        self._streams: dict[int, Stream] = {}
+        self._newest = 0
+        self._stream_window = DEFAULT_WINDOW
+        self._received = 0
+        self._read_headers = HeaderReader().read
+        # The stream, flags and pieces so far of a header block that is split over frames.
+        self._split: tuple[int, int, bytearray] | None = None
+        self._partial = b""
+        self._output: list[bytes | memoryview] = []
+        self._output_bytes = 0
+        self._greeted = self._leaving = self._done = False
+        self._idle_rounds = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._everyone.add(self)
+        self._watch = self._loop.call_later(self.patience, self._look_for_idleness)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._done = True
+        self._everyone.discard(self)
+        self._watch.cancel()
+        self._drop_streams()
+        self.closed.set_result(None)
+
+    def pause_writing(self) -> None:
+        # A client that does not read gets no more work done, nor any more pings answered.
+        self.congested = True
+        self._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.congested, self._idle_rounds = False, 0
+        self._transport.resume_reading()
+        self._wake_all()
+
+    def send(self, *pieces: bytes | memoryview) -> None:
+        """All that one turn of the loop has to say goes out in one write."""
+        if not self._output:
+            self._loop.call_soon(self._flush)
+        self._output += pieces
+        self._output_bytes += len(pieces[-1])
+        if self._output_bytes > _WRITE_BYTES:
+            self._flush()
+
+    def leave(self, code: Code = Code.NO_ERROR, reason: str = "") -> None:
+        """Finish the streams that have begun. Clients take any others to a new connection."""
+        payload = WORD.pack(self._newest) + WORD.pack(code) + reason[:200].encode()
+        if self._greeted and (code or not self._leaving):
+            self.send(frame(frames.GOAWAY, 0, 0, payload))
+        self._leaving = True
+        if code:
+            self._drop_streams()
+        if not self._streams:
+            self._hang_up()
+
+    def data_received(self, data: bytes) -> None:
+        if self._done:
+            return
+        data, start = self._partial + data, 0
+        if not self._greeted:
+            if not PREFACE.startswith(data[: len(PREFACE)]):
+                self.send(_WRONG_PORT)
+                self._hang_up()
+            if self._done or len(data) < len(PREFACE):
+                self._partial = data
+                return
+            self._greeted, start = True, len(PREFACE)
+            self.send(_GREETING)
+        view = memoryview(data)
+        try:
+            while len(data) - start >= HEAD.size:
+                word, flags, number = HEAD.unpack_from(data, start)
+                if (size := word >> 8) > FRAME_BYTES:
+                    raise Violation("a frame is too long", Code.FRAME_SIZE_ERROR)
+                if (end := start + HEAD.size + size) > len(data):
+                    break
+                self._on_frame(word & 255, flags, number & MAX_WINDOW, view[end - size : end])
+                start = end
+        except Violation as violation:
+            self.leave(violation.code, str(violation))
+        self._partial = data[start:]
+
+    def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
+        if self._split or kind == frames.CONTINUATION:
+            self._on_continuation(kind, flags, number, payload)
+        elif kind == frames.DATA:
+            self._on_data(flags, number, payload)
+        elif kind == frames.HEADERS:
+            self._on_headers(flags, number, payload)
+        elif len(payload) != _SIZES.get(kind, len(payload)):
+            raise Violation("a frame has the wrong length", Code.FRAME_SIZE_ERROR)
+        elif kind == frames.WINDOW_UPDATE:
+            self._on_window_update(number, WORD.unpack(payload)[0] & MAX_WINDOW)
+        elif kind == frames.RST_STREAM:
+            if stream := self._stream(number):
+                self._drop(stream)
+        elif kind == frames.PUSH_PROMISE or (number and kind in (frames.SETTINGS, frames.PING)):
+            raise Violation("a frame is out of place")
+        elif kind == frames.SETTINGS and not flags & ACK:
+            self._on_settings(payload)
+        elif kind == frames.PING and not flags & ACK:
+            self.send(frame(frames.PING, ACK, 0, bytes(payload)))
+
+    def _on_data(self, flags: int, number: int, payload: memoryview) -> None:
+        self._received += len(payload)
+        if self._received > MAX_WINDOW // 2:
+            self.send(frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(self._received)))
+            self._received = 0
+        if not (stream := self._stream(number)):
+            return
+        stream.credit -= len(payload)
+        if stream.ended or stream.credit < 0:
+            self._drop(stream, Code.STREAM_CLOSED if stream.ended else Code.FLOW_CONTROL_ERROR)
+            return
+        if data := unpadded(payload) if flags & PADDED else payload:
+            # A small view would keep all that was read with it in memory.
+            stream.chunks.append(memoryview(bytes(data)) if len(data) < _COPY_BYTES else data)
+        stream.ended = bool(flags & END_STREAM)
+        stream.wake()
+
+    def _on_headers(self, flags: int, number: int, payload: memoryview) -> None:
+        block = unpadded(payload) if flags & PADDED else payload
+        block = block[5:] if flags & PRIORITIZED else block
+        if flags & END_HEADERS:
+            self._open(flags, number, bytes(block))
+        else:
+            self._split = number, flags, bytearray(block)
+
+    def _on_continuation(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
+        if not self._split or (kind, number) != (frames.CONTINUATION, self._split[0]):
+            raise Violation("the frames of a header block are not in a row")
+        _, first_flags, block = self._split
+        block += payload
+        if len(block) > HEADER_BYTES:
+            raise Violation(f"the headers are over the limit of {HEADER_BYTES} bytes")
+        if flags & END_HEADERS:
+            self._split = None
+            self._open(first_flags, number, bytes(block))
+
+    def _open(self, flags: int, number: int, block: bytes) -> None:
+        # Even a block that is refused has to be decoded, as later ones build on it.
+        headers = self._read_headers(block)
+        if number <= self._newest or not number & 1:
+            raise Violation("a stream's number is used twice, or is not a client's")
+        self._newest, self._idle_rounds = number, 0
+        if self._leaving or len(self._streams) >= MAX_STREAMS:
+            self._reset(number, Code.REFUSED_STREAM)
+            return
+        stream = self._streams[number] = Stream(self, number, headers, self._stream_window)
+        stream.ended = bool(flags & END_STREAM)
+        stream.task = self._loop.create_task(self._serve(stream))
+
+    async def _serve(self, stream: Stream) -> None:
+        try:
+            await self._handler(stream)
+        finally:
+            if self._streams.pop(stream.number, None) and not (stream.finished and stream.ended):
+                self._reset(stream.number, Code.NO_ERROR if stream.finished else Code.CANCEL)
+            if self._leaving and not self._streams:
+                self._hang_up()
+
+    def _on_window_update(self, number: int, more: int) -> None:
+        if not (owner := self._stream(number) if number else self):
+            return
+        owner.window += more
+        if not more or owner.window > MAX_WINDOW:
+            raise Violation("a window is changed by 0, or overflows", Code.FLOW_CONTROL_ERROR)
+        if isinstance(owner, Stream):
+            owner.wake()
+        elif self.window <= more:
+            self._wake_all()
+
+    def _on_settings(self, payload: memoryview) -> None:
+        if len(payload) % SETTING.size:
+            raise Violation("the settings have the wrong length", Code.FRAME_SIZE_ERROR)
+        # The other settings only allow for more than is ever sent.
+        window = dict(SETTING.iter_unpack(payload)).get(frames.INITIAL_WINDOW_SIZE)
+        if window is not None:
+            if window > MAX_WINDOW:
+                raise Violation("a window overflows", Code.FLOW_CONTROL_ERROR)
+            for stream in self._streams.values():
+                stream.window += window - self._stream_window
+            self._stream_window = window
+            self._wake_all()
+        self.send(frame(frames.SETTINGS, ACK, 0))
+
+    def _stream(self, number: int) -> Stream | None:
+        """None for one that has ended, whose frames may still be on their way."""
+        if not 0 < number <= self._newest:
+            raise Violation("a frame is for a stream that has not begun")
+        return self._streams.get(number)
+
+    def _drop(self, stream: Stream, code: Code | None = None) -> None:
+        del self._streams[stream.number]
+        stream.task.cancel()
+        if code:
+            self._reset(stream.number, code)
+
+    def _drop_streams(self) -> None:
+        for stream in [*self._streams.values()]:
+            self._drop(stream)
+
+    def _reset(self, number: int, code: Code) -> None:
+        self.send(frame(frames.RST_STREAM, 0, number, WORD.pack(code)))
+
+    def _wake_all(self) -> None:
+        for stream in self._streams.values():
+            stream.wake()
+
+    def _flush(self) -> None:
+        output, self._output, self._output_bytes = self._output, [], 0
+        if output and not self._done and not self._transport.is_closing():
+            self._transport.write(b"".join(output))
+
+    def _hang_up(self) -> None:
+        """Only half: to close while the client is sending could lose it the last replies."""
+        self._flush()
+        if not self._done and not self._transport.is_closing():
+            self._transport.write_eof()
+        self._done, self._idle_rounds = True, 0
+
+    def _look_for_idleness(self) -> None:
+        self._watch = self._loop.call_later(self.patience, self._look_for_idleness)
+        self._idle_rounds = 0 if self._streams and not self.congested else self._idle_rounds + 1
+        if self._idle_rounds > 1:
+            if self._done or self.congested:
+                self._transport.abort()
+            else:
+                self.leave()

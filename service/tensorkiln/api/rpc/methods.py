@@ -1,0 +1,67 @@
+"""The calls besides inference. Each gives the document of the HTTP route that it mirrors."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from tensorkiln.api import inference, triton
+from tensorkiln.api.access import Role
+from tensorkiln.api.context import Services
+from tensorkiln.errors import DeviceUnavailable, NotFound, NotReady
+from tensorkiln.serving.registry import Route, route_of
+
+Document: TypeAlias = dict[str, Any]
+Method: TypeAlias = Callable[[Services, Any], Awaitable[Document]]
+
+
+async def _server_live(_: Services, __: Any) -> Document:
+    return await inference.live()
+
+
+async def _server_ready(services: Services, _: Any) -> Document:
+    return {"ready": services.unready() is None}
+
+
+async def _server_metadata(_: Services, __: Any) -> Document:
+    return await inference.server_metadata()
+
+
+async def _model_ready(services: Services, request: Any) -> Document:
+    try:
+        await services.registry.resolve(_route(request))
+    except (NotFound, NotReady, DeviceUnavailable):
+        return {"ready": False}
+    return {"ready": True}
+
+
+async def _model_metadata(services: Services, request: Any) -> Document:
+    return await inference.model_metadata(_route(request), services)
+
+
+async def _model_config(services: Services, request: Any) -> Document:
+    return {"config": await triton.config(_route(request), services)}
+
+
+async def _model_statistics(services: Services, request: Any) -> Document:
+    if request.name:
+        return await triton.model_statistics(_route(request), services)
+    return await triton.statistics(services)
+
+
+async def _index(services: Services, request: Any) -> Document:
+    return {"models": await triton.index_of(services, only_ready=request.ready)}
+
+
+def _route(request: Any) -> Route:
+    return route_of(request.name, request.version or None)
+
+
+METHODS: dict[str, tuple[Role | None, Method]] = {
+    "ServerLive": (None, _server_live),
+    "ServerReady": (None, _server_ready),
+    "ServerMetadata": ("api", _server_metadata),
+    "ModelReady": ("api", _model_ready),
+    "ModelMetadata": ("api", _model_metadata),
+    "ModelConfig": ("api", _model_config),
+    "ModelStatistics": ("api", _model_statistics),
+    "RepositoryIndex": ("api", _index),
+}

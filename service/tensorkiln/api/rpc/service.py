@@ -1,0 +1,151 @@
+"""Admits each gRPC call, answers it, and turns a failure into its status."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+
+from google.protobuf.json_format import ParseDict
+
+from tensorkiln.api.access import Role
+from tensorkiln.api.answering import answer
+from tensorkiln.api.context import Services
+from tensorkiln.api.rpc.calls import Call, Status, Unimplemented
+from tensorkiln.api.rpc.connection import Connection
+from tensorkiln.api.rpc.methods import METHODS, Method
+from tensorkiln.api.rpc.stream import Stalled, Stream
+from tensorkiln.api.visits import REQUEST_ID, Visit
+from tensorkiln.errors import DeadlineExceeded, KilnError
+from tensorkiln.protocols.messages import message, parse
+from tensorkiln.protocols.oip_grpc import GrpcCodec
+from tensorkiln.protocols.oip_grpc_wire import read_request, streamed, streamed_failure
+from tensorkiln.protocols.oip_request import NO_SHARED_MEMORY
+from tensorkiln.serving.registry import route_of
+
+_PATH = "/inference.GRPCInferenceService/"
+# Enough for a stream's requests to share a batch.
+_STREAMED_AT_ONCE = 64
+
+
+@asynccontextmanager
+async def serving_grpc(
+    services: Services, listener: socket.socket | None, drain_seconds: float
+) -> AsyncIterator[None]:
+    if listener is None:
+        yield
+        return
+    connections: set[Connection] = set()
+    accept = partial(
+        Connection, Service(services).serve, services.settings.client_timeout, connections
+    )
+    server = await asyncio.get_running_loop().create_server(accept, sock=listener, backlog=2048)
+    yield
+    server.close()
+    for connection in connections:
+        connection.leave()
+    if connections:
+        await asyncio.wait([each.closed for each in connections], timeout=drain_seconds)
+
+
+class Service:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._limit = int(services.settings.max_request)
+        methods: dict[str, tuple[Role | None, Callable[[Call], Awaitable[None]]]] = {
+            "ModelInfer": ("api", self._infer),
+            "ModelStreamInfer": ("api", self._infer_stream),
+        }
+        for name, (role, method) in METHODS.items():
+            methods[name] = role, partial(self._describe, name, method)
+        self._methods = {_PATH + name: each for name, each in methods.items()}
+
+    async def serve(self, stream: Stream) -> None:
+        call, status = Call(stream, self._limit), Status.CANCELLED
+        visit = self._visit(call) if self._services.observer.wants(call.head.headers) else None
+        try:
+            with visit or nullcontext():
+                error = await self._outcome(call)
+            if error:
+                visit = visit or self._visit(call)
+                visit.fields["code"] = error.code
+            status = call.finish(error, (REQUEST_ID, visit.id)) if visit else call.finish(error)
+        except Stalled:
+            pass  # A message may be half written, so the stream can only be reset.
+        finally:
+            if visit:
+                visit.end(status.name)
+
+    def _visit(self, call: Call) -> Visit:
+        return Visit(self._services.observer, "grpc", "POST", call.head.path[1:], call.head.headers)
+
+    async def _outcome(self, call: Call) -> KilnError | None:
+        head = call.head
+        role, method = self._methods.get(head.path) or ("api", _refuse)
+        try:
+            if role:
+                self._services.gate.admit(head.headers, role)
+            if head.timeout is None:
+                await method(call)
+            else:
+                async with asyncio.timeout(head.timeout):
+                    await method(call)
+        except Stalled:
+            raise
+        except TimeoutError:
+            return DeadlineExceeded("there was no answer within the call's deadline")
+        except Exception as error:
+            return presentable(error)
+        return None
+
+    async def _infer(self, call: Call) -> None:
+        await call.send(await self._answer(await call.receive_only()))
+
+    async def _answer(self, data: bytes) -> bytes:
+        request = read_request(data, self._services.settings.max_elements)
+        route = route_of(request.fields.model_name, request.fields.model_version or None)
+        return await answer(self._services, route, GrpcCodec, request, len(data))
+
+    async def _infer_stream(self, call: Call) -> None:
+        """Requests run side by side and are answered in order. One that fails does so alone."""
+        pending: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAMED_AT_ONCE)
+
+        async def answer_one(data: bytes) -> bytes:
+            try:
+                return streamed(await self._answer(data))
+            except Exception as error:
+                return streamed_failure(data, presentable(error))
+
+        async def take_in() -> None:
+            while (data := await call.receive(patient=True)) is not None:
+                await pending.put(tasks.create_task(answer_one(data)))
+            await pending.put(None)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(take_in())
+                while task := await pending.get():
+                    await call.send(await task)
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _describe(self, name: str, method: Method, call: Call) -> None:
+        request = parse(message(f"inference.{name}Request"), await call.receive_only())
+        document = await method(self._services, request)
+        response = message(f"inference.{name}Response")()
+        await call.send(ParseDict(document, response, True).SerializeToString())
+
+
+async def _refuse(call: Call) -> None:
+    path = call.head.path
+    if "SharedMemory" in path:
+        raise Unimplemented(NO_SHARED_MEMORY)
+    raise Unimplemented(f"there is no call {path[:200]!r}; the service is {_PATH.strip('/')}")
+
+
+def presentable(error: Exception) -> KilnError:
+    if isinstance(error, KilnError):
+        return error
+    logging.getLogger(__name__).error("a call failed unexpectedly", exc_info=error)
+    return KilnError("the server failed unexpectedly; its log has the cause")
