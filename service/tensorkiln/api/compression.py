@@ -30,7 +30,7 @@ def compress(body: bytes, coding: str) -> bytes:
     return zlib.compress(body, zlib.Z_BEST_SPEED, _WINDOWS[coding])
 
 
-async def expanded(chunks: AsyncIterator[bytes], coding: str) -> AsyncIterator[bytes]:
+async def expanded(chunks: AsyncIterator[bytes | memoryview], coding: str) -> AsyncIterator[bytes]:
     """A block at a time, so that the reader can stop at its limit."""
     window = _WINDOWS.get(coding.removeprefix("x-"))
     if window is None:

@@ -128,7 +128,10 @@ def run_api(
     recorder: FlightRecorder,
 ) -> None:
     config = uvicorn.Config(
-        Prefixed(Visited(create_app(settings, grpc_listener, starting, boards, recorder)), settings.root_path),
+        Prefixed(
+            Visited(create_app(settings, grpc_listener, starting, boards, recorder)),
+            settings.root_path,
+        ),
         http=FastLane,
         ws="none",
         loop="uvloop",

@@ -6,13 +6,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from tensorkiln.api import loading
 from tensorkiln.api.bodies import body_of
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Services, Shared, needs
 from tensorkiln.api.replies import takes_json
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.metadata import model_config
 from tensorkiln.protocols.oip_request import NO_SHARED_MEMORY
-from tensorkiln.protocols.repository import read_index_request
+from tensorkiln.protocols.repository import Override, read_index_request, read_load_request
 
 router = APIRouter(tags=["triton"])
 
@@ -38,7 +39,8 @@ async def model_statistics(route: ModelRoute, services: Shared) -> dict[str, Any
 async def config(route: ModelRoute, services: Shared) -> dict[str, Any]:
     """The version that would answer, as a Triton model configuration."""
     endpoint = await services.registry.describe(route)
-    return model_config(endpoint.contract, endpoint.platform)
+    stated = endpoint.binding.max_batch_size if endpoint.binding else None
+    return model_config(endpoint.contract, endpoint.platform, stated)
 
 
 async def index_of(services: Services, *, only_ready: bool) -> list[dict[str, str]]:
@@ -56,6 +58,18 @@ async def index_of(services: Services, *, only_ready: bool) -> list[dict[str, st
     ]
 
 
+async def load_with(services: Services, name: str, override: Override) -> None:
+    if override.files:
+        await loading.load_files(services, name, override.config, override.files)
+    elif override.config is None:
+        await loading.load(services, name)
+    else:
+        raise InvalidRequest(
+            "'config' is taken only with the model's files, which make a new version; send "
+            "them along, or edit the config.pbtxt in the --models folder"
+        )
+
+
 @router.post(
     "/v2/repository/index", dependencies=needs("api"), openapi_extra=takes_json({"ready": True})
 )
@@ -63,6 +77,26 @@ async def index(request: Request, services: Shared) -> list[dict[str, str]]:
     """Every version of every model, with its state. `ready` leaves out those that cannot answer."""
     body = await body_of(request, 1 << 16, "the protocol")
     return await index_of(services, only_ready=read_index_request(body))
+
+
+@router.post(
+    "/v2/repository/models/{name}/load", dependencies=needs("admin"), openapi_extra=takes_json({})
+)
+async def load(name: str, request: Request, services: Shared) -> dict[str, str]:
+    """Undo an unload, and reply once the model is warm.
+
+    With the parameters `config` and `file:1/model.onnx` (in Base64), it makes a new version first.
+    """
+    body = await body_of(request, services.settings.max_request, "--max-request")
+    await load_with(services, name, await asyncio.to_thread(read_load_request, body))
+    return {"name": name}
+
+
+@router.post("/v2/repository/models/{name}/unload", dependencies=needs("admin"))
+async def unload(name: str, services: Shared) -> dict[str, str]:
+    """Stop answering and free the memory, until the model is loaded again. Nothing is deleted."""
+    await loading.unload(services, name)
+    return {"name": name}
 
 
 async def refuse_shared_memory() -> None:

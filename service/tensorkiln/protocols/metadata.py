@@ -31,14 +31,19 @@ def tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
     return described | ({"parameters": parameters} if parameters else {})
 
 
-def model_config(contract: Contract, platform: str) -> dict[str, Any]:
-    """Triton's `ModelConfig`, in which a model that batches has its first axis left out."""
+def model_config(contract: Contract, platform: str, max_batch_size: int | None) -> dict[str, Any]:
+    """Triton's `ModelConfig`, in which a model that batches has its first axis left out.
+
+    `max_batch_size` is that of the configuration that the model came with, if there was one.
+    """
     inputs = [spec for spec in contract.signature.inputs if not spec.unused]
     outputs = contract.signature.outputs
-    # Triton has no way to say that a row is a scalar.
-    batched = contract.batching and all(
-        spec.shape and spec.shape[0] == FREE and len(spec.shape) > 1 for spec in (*inputs, *outputs)
-    )
+    if max_batch_size is None:
+        # Triton has no way to say that a row is a scalar.
+        shapes = [spec.shape or () for spec in (*inputs, *outputs)]
+        has_rows = all(len(shape) > 1 and shape[0] == FREE for shape in shapes)
+        max_batch_size = _MAX_BATCH_SIZE if has_rows and contract.batching else 0
+    batched = max_batch_size > 0
 
     def described(spec: TensorSpec) -> dict[str, Any]:
         data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
@@ -49,11 +54,11 @@ def model_config(contract: Contract, platform: str) -> dict[str, Any]:
         "name": contract.name,
         "platform": platform,
         "backend": contract.runtime,
-        "max_batch_size": _MAX_BATCH_SIZE if batched else 0,
+        "max_batch_size": max_batch_size,
         "input": [described(spec) | plain | {"optional": spec.optional} for spec in inputs],
         "output": [described(spec) for spec in outputs],
     }
-    return config | ({"dynamic_batching": {}} if batched else {})
+    return config | ({"dynamic_batching": {}} if batched and contract.batching else {})
 
 
 def _sizes(spec: TensorSpec) -> list[int]:

@@ -5,12 +5,16 @@ import struct
 from collections.abc import AsyncIterator
 from enum import IntEnum
 from functools import lru_cache
+from typing import TypeAlias
 from urllib.parse import quote
 
 from tensorkiln.api.compression import expanded
-from tensorkiln.api.rpc.frames import Headers, header_block
+from tensorkiln.api.rpc.frames import FRAME_BYTES, Headers, header_block
 from tensorkiln.api.rpc.stream import Stream
 from tensorkiln.errors import InvalidRequest, KilnError, TooLarge
+from tensorkiln.serving.limits import Room
+
+Message: TypeAlias = bytes | bytearray
 
 
 class Status(IntEnum):
@@ -48,6 +52,7 @@ _STATUSES = {
 }
 _PREFIX = struct.Struct(">BI")
 """Whether a message is compressed, and its length."""
+_FIRST_BYTES = FRAME_BYTES - _PREFIX.size
 _FIRST = (
     (":status", "200"),
     ("content-type", "application/grpc"),
@@ -79,24 +84,27 @@ head_of = lru_cache(64)(Head)
 
 
 class Call:
-    def __init__(self, stream: Stream, limit: int) -> None:
+    def __init__(self, stream: Stream, limit: int, room: Room) -> None:
         self.head = head_of(stream.headers)
-        self._stream, self._limit = stream, limit
+        self._stream, self._limit, self._room = stream, limit, room
         self._answering = False
 
-    async def receive(self, *, patient: bool = False) -> bytes | None:
+    async def receive(self, *, patient: bool = False) -> Message | None:
         """The next message, or None after the last. If `patient`, it may take any time to begin."""
-        prefix = b"".join(await self._stream.read(_PREFIX.size, patient=patient))
-        if not prefix:
+        stream = self._stream
+        if not (prefix := b"".join(await stream.read(_PREFIX.size, patient=patient))):
             return None
         if len(prefix) < _PREFIX.size:
-            prefix += await self._exactly(_PREFIX.size - len(prefix))
+            prefix += await self._gather(self._pieces(_PREFIX.size - len(prefix)))
         compressed, size = _PREFIX.unpack(prefix)
         self._check(size)
-        message = await self._exactly(size)
-        return await self._expand(message) if compressed else message
+        if compressed:
+            return await self._gather(expanded(self._pieces(size), self.head.coding))
+        if stream.chunks and len(stream.chunks[0]) == size:
+            return bytes(stream.chunks.popleft())
+        return await self._gather(self._pieces(size))
 
-    async def receive_only(self) -> bytes:
+    async def receive_only(self) -> Message:
         message = await self.receive()
         if message is None or await self._stream.read(1):
             raise InvalidRequest("this call takes exactly one message")
@@ -106,7 +114,14 @@ class Call:
         if not self._answering:
             self._answering = True
             self._stream.write_headers(_FIRST_BLOCK)
-        await self._stream.write(_PREFIX.pack(False, len(message)) + message)
+        self._room.held += len(message)
+        try:
+            # The prefix shares the first frame, and the rest is not copied for its sake.
+            await self._stream.write(_PREFIX.pack(False, len(message)) + message[:_FIRST_BYTES])
+            if len(message) > _FIRST_BYTES:
+                await self._stream.write(memoryview(message)[_FIRST_BYTES:])
+        finally:
+            self._room.held -= len(message)
 
     def finish(self, error: KilnError | None, *more: tuple[str, str]) -> Status:
         if self._answering and not (error or more):
@@ -120,24 +135,25 @@ class Call:
         self._stream.write_headers(header_block(fields), last=True)
         return status
 
-    async def _exactly(self, size: int) -> bytes:
-        pieces: list[memoryview] = []
+    async def _pieces(self, size: int) -> AsyncIterator[memoryview]:
         while size:
-            if not (arrived := await self._stream.read(size)):
+            if not (pieces := await self._stream.read(size)):
                 raise InvalidRequest("the call ends in the middle of a message")
-            pieces += arrived
-            size -= sum(map(len, arrived))
-        return b"".join(pieces)
+            for piece in pieces:
+                size -= len(piece)
+                yield piece
 
-    async def _expand(self, message: bytes) -> bytes:
-        async def whole() -> AsyncIterator[bytes]:
-            yield message
-
-        blocks, size = [], 0
-        async for block in expanded(whole(), self.head.coding):
-            self._check(size := size + len(block))
-            blocks.append(block)
-        return b"".join(blocks)
+    async def _gather(self, pieces: AsyncIterator[bytes | memoryview]) -> bytearray:
+        message = bytearray()
+        try:
+            async for piece in pieces:
+                self._check(len(message) + len(piece))
+                self._room.check(len(piece), mine=len(message))
+                self._room.held += len(piece)
+                message += piece
+        finally:
+            self._room.held -= len(message)
+        return message
 
     def _check(self, size: int) -> None:
         if size > self._limit:

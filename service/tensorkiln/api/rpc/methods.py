@@ -7,6 +7,8 @@ from tensorkiln.api import inference, triton
 from tensorkiln.api.access import Role
 from tensorkiln.api.context import Services
 from tensorkiln.errors import DeviceUnavailable, NotFound, NotReady
+from tensorkiln.protocols.oip_grpc import parameter_values
+from tensorkiln.protocols.repository import Override
 from tensorkiln.serving.registry import Route, route_of
 
 Document: TypeAlias = dict[str, Any]
@@ -51,6 +53,15 @@ async def _index(services: Services, request: Any) -> Document:
     return {"models": await triton.index_of(services, only_ready=request.ready)}
 
 
+async def _load(services: Services, request: Any) -> Document:
+    await triton.load_with(services, request.model_name, Override.of(parameter_values(request)))
+    return {}
+
+
+async def _unload(services: Services, request: Any) -> Document:
+    return await triton.unload(request.model_name, services)
+
+
 def _route(request: Any) -> Route:
     return route_of(request.name, request.version or None)
 
@@ -64,4 +75,6 @@ METHODS: dict[str, tuple[Role | None, Method]] = {
     "ModelConfig": ("api", _model_config),
     "ModelStatistics": ("api", _model_statistics),
     "RepositoryIndex": ("api", _index),
+    "RepositoryModelLoad": ("admin", _load),
+    "RepositoryModelUnload": ("admin", _unload),
 }

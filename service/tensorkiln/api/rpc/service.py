@@ -12,10 +12,10 @@ from google.protobuf.json_format import ParseDict
 from tensorkiln.api.access import Role
 from tensorkiln.api.answering import answer
 from tensorkiln.api.context import Services
-from tensorkiln.api.rpc.calls import Call, Status, Unimplemented
+from tensorkiln.api.rpc.calls import Call, Message, Status, Unimplemented
 from tensorkiln.api.rpc.connection import Connection
 from tensorkiln.api.rpc.methods import METHODS, Method
-from tensorkiln.api.rpc.stream import Stalled, Stream
+from tensorkiln.api.rpc.stream import Stream
 from tensorkiln.api.visits import REQUEST_ID, Visit
 from tensorkiln.errors import DeadlineExceeded, KilnError
 from tensorkiln.protocols.messages import message, parse
@@ -62,7 +62,7 @@ class Service:
         self._methods = {_PATH + name: each for name, each in methods.items()}
 
     async def serve(self, stream: Stream) -> None:
-        call, status = Call(stream, self._limit), Status.CANCELLED
+        call, status = Call(stream, self._limit, self._services.traffic.room), Status.CANCELLED
         visit = self._visit(call) if self._services.observer.wants(call.head.headers) else None
         try:
             with visit or nullcontext():
@@ -71,8 +71,6 @@ class Service:
                 visit = visit or self._visit(call)
                 visit.fields["code"] = error.code
             status = call.finish(error, (REQUEST_ID, visit.id)) if visit else call.finish(error)
-        except Stalled:
-            pass  # A message may be half written, so the stream can only be reset.
         finally:
             if visit:
                 visit.end(status.name)
@@ -91,8 +89,6 @@ class Service:
             else:
                 async with asyncio.timeout(head.timeout):
                     await method(call)
-        except Stalled:
-            raise
         except TimeoutError:
             return DeadlineExceeded("there was no answer within the call's deadline")
         except Exception as error:
@@ -102,7 +98,7 @@ class Service:
     async def _infer(self, call: Call) -> None:
         await call.send(await self._answer(await call.receive_only()))
 
-    async def _answer(self, data: bytes) -> bytes:
+    async def _answer(self, data: Message) -> bytes:
         request = read_request(data, self._services.settings.max_elements)
         route = route_of(request.fields.model_name, request.fields.model_version or None)
         return await answer(self._services, route, GrpcCodec, request, len(data))
@@ -111,7 +107,7 @@ class Service:
         """Requests run side by side and are answered in order. One that fails does so alone."""
         pending: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAMED_AT_ONCE)
 
-        async def answer_one(data: bytes) -> bytes:
+        async def answer_one(data: Message) -> bytes:
             try:
                 return streamed(await self._answer(data))
             except Exception as error:

@@ -17,13 +17,10 @@ from tensorkiln.api.rpc.frames import (
     Headers,
     frame,
 )
+from tensorkiln.errors import ClientStalled
 
 WINDOW = 1 << 20
 """The most that a client may send on a stream ahead of what has been read."""
-
-
-class Stalled(Exception):
-    """The client has stopped sending what it began, or taking what it asked for."""
 
 
 class Link(Protocol):
@@ -71,7 +68,7 @@ class Stream:
         self._link.send(frame(HEADERS, END_HEADERS | (END_STREAM * last), self.number, block))
         self.finished = last
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         link, rest = self._link, memoryview(data)
         while rest:
             if not self._may_write():
@@ -106,4 +103,6 @@ class Stream:
                     self._waiters.append(waiter := asyncio.get_running_loop().create_future())
                     await waiter
         except TimeoutError:
-            raise Stalled from None
+            raise ClientStalled(
+                "the client stalled for longer than --client-timeout allows"
+            ) from None
