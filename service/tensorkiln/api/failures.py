@@ -18,11 +18,17 @@ log = logging.getLogger(__name__)
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
-def failure(error: Exception) -> Response:
+def presentable(error: Exception) -> KilnError:
+    """The error as a client may see it."""
     if not isinstance(error, KilnError):
         log.error("a request failed unexpectedly", exc_info=error)
         error = KilnError("the server failed unexpectedly; its log has the cause")
     note(code=error.code)
+    return error
+
+
+def failure(error: Exception) -> Response:
+    error = presentable(error)
     # A message may quote a client's text, which need not be valid Unicode.
     body = json.dumps(error.document())
     return Response(body, error.status, _HEADERS.get(error.status), "application/json")

@@ -19,12 +19,14 @@ from tensorkiln.api.visits import Visit
 from tensorkiln.errors import Overloaded
 from tensorkiln.protocols.codec import Body
 from tensorkiln.protocols.oip import HEADER_LENGTH
+from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.endpoint import Call, Endpoint
 
 _OK = STATUS_LINE[200] + b"content-length: %d\r\ncontent-type: "
 _JSON_HEAD = _OK + b"application/json\r\n"
 _BINARY_HEAD = _OK + b"application/octet-stream\r\n" + HEADER_LENGTH.encode() + b": %d\r\n"
 _JSON_REPLY = _JSON_HEAD + b"\r\n%s"
+_BINARY_REPLY = _BINARY_HEAD + b"\r\n%s"
 _COPY_BYTES = 1 << 14
 _CLIENT_LEFT = 499
 
@@ -40,16 +42,15 @@ class _Turn:
 
 
 class _Exchange:
-    """A request in the lane that needs more than the express gives."""
+    """A request in the lane that is not bare, or did not come in one piece."""
 
-    __slots__ = ("call", "chunks", "endpoint", "head", "missing", "refusal", "visit")
+    __slots__ = ("chunks", "endpoint", "head", "missing", "refusal", "visit")
 
     def __init__(self, head: heads.Head, endpoint: Endpoint, visit: Visit | None) -> None:
         self.head, self.endpoint, self.visit = head, endpoint, visit
         self.chunks: list[bytes] = []
         self.missing = head.length
         self.refusal: Overloaded | None = None
-        self.call: Call | None = None
 
 
 class FastLane(Connection):
@@ -60,6 +61,7 @@ class FastLane(Connection):
         self.cycle = self._turn
         self._head: heads.Head
         self._exchange: _Exchange | None = None
+        self._call: Call | None = None
 
     def data_received(self, data: bytes) -> None:
         if self.receiving or not self.cycle.response_complete or self.flow.write_paused:
@@ -75,20 +77,20 @@ class FastLane(Connection):
             return
         self.cycle, self._head = self._turn, head
         self._turn.response_complete = False
-        if not (
-            head.bare
-            and len(body) == head.length
-            and endpoint.offer(head.codec, body, self._reply_bare)
-        ):
+        if not head.bare or len(body) != head.length:
             self._begin(head, endpoint, body)
+        elif not endpoint.offer(head.codec, body, head.json_length, self._reply_bare):
+            message = body, head.json_length
+            self._call = endpoint.submit(head.codec, message, len(body), self._reply_bare)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._call:
+            self._call.abandon()
+            self._call = None
         if exchange := self._exchange:
             self._exchange = None
             self._release(exchange)
-            if exchange.call:
-                exchange.call.abandon()
             if exchange.visit:
                 endpoint = exchange.endpoint
                 exchange.visit.answered(_CLIENT_LEFT, endpoint.name, endpoint.number)
@@ -101,7 +103,7 @@ class FastLane(Connection):
             self._submit(exchange, data)
             return
         self.receiving, self.progress = True, ACTIVE
-        if len(data) < head.length:
+        if head.length > max(len(data), AT_ONCE_TEXT):
             try:
                 endpoint.admit(head.length)
             except Overloaded as refusal:
@@ -139,7 +141,8 @@ class FastLane(Connection):
     def _submit(self, exchange: _Exchange, body: bytes) -> None:
         head = exchange.head
         message, reply = (body, head.json_length), self._compress if head.coding else self._reply
-        exchange.call = exchange.endpoint.submit(head.codec, message, len(body), reply)
+        if not (head.small and exchange.endpoint.offer(head.codec, *message, reply)):
+            self._call = exchange.endpoint.submit(head.codec, message, len(body), reply)
 
     def _compress(self, answer: Body | Exception) -> None:
         assert self._head.coding
@@ -159,15 +162,20 @@ class FastLane(Connection):
             self._reply(answer)
             return
         turn.response_complete = True
-        self.progress = ACTIVE
-        body = answer[0]
-        transport.write(_JSON_REPLY % (len(body), body))
+        self.progress, self._call = ACTIVE, None
+        body, json_length = answer
+        if len(body) > _COPY_BYTES:
+            self._reply(answer)
+        elif json_length is None:
+            transport.write(_JSON_REPLY % (len(body), body))
+        else:
+            transport.write(_BINARY_REPLY % (len(body), json_length, body))
 
     def _reply(self, answer: Body | Exception) -> None:
         turn, transport, exchange = self._turn, self.transport, self._exchange
         if transport.is_closing():
             return
-        self._exchange = None
+        call, self._call, self._exchange = self._call, None, None
         turn.response_complete = True
         self.progress = ACTIVE
         visit = exchange.visit if exchange else None
@@ -183,8 +191,8 @@ class FastLane(Connection):
             if self._head.coding:
                 head += b"content-encoding: %s\r\n" % self._head.coding.encode()
         if visit and (endpoint := exchange.endpoint if exchange else self._warm(self._head.route)):
-            if exchange and exchange.call:
-                visit.fields.update(exchange.call.timings())
+            if call:
+                visit.fields.update(call.timings())
             head += visit.answered(status, endpoint.name, endpoint.number)
         head += b"\r\n" if turn.keep_alive else b"connection: close\r\n\r\n"
         if len(body) < _COPY_BYTES:

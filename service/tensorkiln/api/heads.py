@@ -30,8 +30,10 @@ class Head:
     fields: list[tuple[bytes, bytes]]
     observed: bool
     coding: str | None
+    small: bool
+    """The express may take it. That has no times of its own to give to a log or a trace."""
     bare: bool
-    """Small JSON, whose reply needs nothing but to be written."""
+    """It is small, and its reply needs nothing but to be written."""
 
 
 KNOWN: dict[bytes, Head] = {}
@@ -93,6 +95,7 @@ def _judge(parsed: _Parsed, services: Services) -> Head | None:
     services.gate.admit(parsed.fields, "api")
     observed = services.observer.wants(parsed.fields)
     coding = reply_coding(headers.get(b"accept-encoding", b"").decode("latin-1"))
+    small = int(length) <= AT_ONCE_TEXT and not services.observer.wants([])
     return Head(
         route_of(path[1].decode(), path[2].decode() if path[2] else None),
         codec,
@@ -102,7 +105,8 @@ def _judge(parsed: _Parsed, services: Services) -> Head | None:
         parsed.fields,
         observed,
         coding,
-        bare=json_length is None and int(length) <= AT_ONCE_TEXT and not (observed or coding),
+        small,
+        bare=small and not (observed or coding),
     )
 
 

@@ -1,6 +1,6 @@
-"""Reads and writes many JSON messages at once, where they differ only in their numbers.
+"""Reads and writes many messages at once, where they differ only in their numbers.
 
-A stencil is cut by probing a codec with numbers that can be found again, so it works for any JSON
+A stencil is cut by probing a codec with numbers that can be found again, so it works for any HTTP
 protocol. It never explains a fault: it gives up, and leaves the messages to the codec.
 """
 
@@ -57,7 +57,7 @@ class _Field:
             raise Misfit from None
 
 
-class RequestStencil:
+class JsonStencil:
     def __init__(self, codec: Codec[Body, Body], body: bytes, request: Decoded) -> None:
         """`request` is what the codec made of `body`."""
         lists = list(_LIST.finditer(body))
@@ -94,19 +94,55 @@ class RequestStencil:
         return inputs
 
 
+class BinaryStencil:
+    """For requests with one and the same JSON, which the bytes of every input follow."""
+
+    suffix = b""
+
+    def __init__(self, codec: Codec[Body, Body], message: Body, request: Decoded) -> None:
+        body, json_length = message
+        if not request.inputs or not all(map(_is_numeric, request.inputs.values())):
+            raise Misfit
+        self.prefix, self._length = body[:json_length], len(body)
+        start, random = len(self.prefix), np.random.default_rng(0)
+        probe, trial = (self.prefix + random.bytes(len(body) - start) for _ in range(2))
+        self._fields = []
+        for name, array in codec.decode((probe, json_length)).inputs.items():
+            at = probe.find(array.tobytes(), start)
+            if at < 0 or at != probe.rfind(array.tobytes()):
+                raise Misfit
+            self._fields.append((name, slice(at, at + array.nbytes), array.dtype, array.shape[1:]))
+        for each in (body, trial):
+            if not _equal(self.read([each]), codec.decode((each, json_length)).inputs):
+                raise Misfit
+
+    def read(self, bodies: list[bytes]) -> Tensors:
+        if {*map(len, bodies)} != {self._length}:
+            raise Misfit
+        table = np.frombuffer(b"".join(bodies), np.uint8).reshape(len(bodies), -1)
+        return {
+            name: table[:, columns].copy().view(dtype).reshape(-1, *row)
+            for name, columns, dtype, row in self._fields
+        }
+
+
 class ReplyStencil:
     def __init__(self, codec: Codec[Body, Body], outputs: Tensors, form: object) -> None:
         """For outputs that are like these in type and shape."""
         if not all(map(_is_numeric, outputs.values())):
             raise Misfit
         random = np.random.default_rng(0)
-        probe, trial = ({n: _like(a, random) for n, a in outputs.items()} for _ in range(2))
-        text, _ = codec.encode(probe, form)
+        # The two differ in every number, so the trial shows up any that the probe did not find.
+        probe, trial = (
+            {name: _like(array, random, *span) for name, array in outputs.items()}
+            for span in ((0.8, 1), (0.1, 0.7))
+        )
+        text, self._json_length = codec.encode(probe, form)
         self._layouts = {name: (array.dtype, array.shape) for name, array in outputs.items()}
-        # An output is written flat, or nested, or not at all.
-        found: list[tuple[int, int, str, Shape]] = []
+        # An output is written flat, or nested, or as raw bytes, or not at all.
+        found: list[tuple[int, int, str, Shape | None]] = []
         for name, array in probe.items():
-            for shape in ((array.size,), array.shape):
+            for shape in [None] if self._json_length else [(array.size,), array.shape]:
                 (numbers,) = _numbers(array, 1, shape)
                 if text.count(numbers) == 1:
                     found.append((text.index(numbers), len(numbers), name, shape))
@@ -127,14 +163,15 @@ class ReplyStencil:
             array = outputs[name]
             if array.dtype != dtype or array.shape != (count * shape[0], *shape[1:]):
                 raise Misfit
-        template = self._template
+        template, json_length = self._template, self._json_length
         columns = [_numbers(outputs[name], count, shape) for name, shape in self._fields]
-        return [(template % numbers, None) for numbers in zip(*columns, strict=True)]
+        return [(template % numbers, json_length) for numbers in zip(*columns, strict=True)]
 
 
 def _input_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded) -> str | None:
     """The input that takes the numbers of this list in their order, while all else stays."""
     count = len(_NUMBER.findall(found[0]))
+    # Twice, in case the first probe is what the list held already.
     for seed in (0, 1):
         probe = np.random.default_rng(seed).integers(1, 128, count)
         numbers = iter(probe)
@@ -153,8 +190,11 @@ def _input_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded
     return None
 
 
-def _numbers(array: Array, count: int, shape: Shape) -> list[bytes]:
-    """Each request's part of the array as JSON, without the brackets at its two ends."""
+def _numbers(array: Array, count: int, shape: Shape | None) -> list[bytes]:
+    """Each request's part of the array: raw, or as JSON without the brackets at its two ends."""
+    if shape is None:
+        raw, size = array.tobytes(), array.nbytes // count
+        return [raw[start : start + size] for start in range(0, len(raw), size)]
     depth = len(shape)
     text = orjson.dumps(to_json(array).reshape(count, *shape), option=orjson.OPT_SERIALIZE_NUMPY)
     if b"n" in text:
@@ -163,9 +203,9 @@ def _numbers(array: Array, count: int, shape: Shape) -> list[bytes]:
     return text[depth + 1 : -depth - 1].split(b"]" * depth + b"," + b"[" * depth)
 
 
-def _like(array: Array, random: np.random.Generator) -> Array:
-    high = 128 if array.dtype.itemsize == 1 else 30_000
-    return random.uniform(high * 0.8, high, array.shape).astype(array.dtype)
+def _like(array: Array, random: np.random.Generator, low: float, high: float) -> Array:
+    most = 128 if array.dtype.itemsize == 1 else 30_000
+    return (most * random.uniform(low, high, array.shape)).astype(array.dtype)
 
 
 def _is_numeric(array: Array) -> bool:
@@ -173,4 +213,9 @@ def _is_numeric(array: Array) -> bool:
 
 
 def _equal(one: Tensors, other: Tensors) -> bool:
-    return one.keys() == other.keys() and all(np.array_equal(one[n], other[n]) for n in one)
+    """To the bit."""
+    first, second = (
+        {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors.items()}
+        for tensors in (one, other)
+    )
+    return first == second

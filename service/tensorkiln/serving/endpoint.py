@@ -118,7 +118,7 @@ class Endpoint:
         reply: Callable[[Answer | Exception], None],
         came: float | None = None,
     ) -> "Call | None":
-        """Call `reply` once, maybe at once. It must not raise. None is returned for a refusal.
+        """Call `reply` once, maybe at once. It must not raise. Return the call if it goes on.
 
         `came` is the moment from which the deadline counts, if that is not now.
         """
@@ -129,12 +129,16 @@ class Endpoint:
             return None
         call = Call(self, self.codec(kind), message, size, reply, came or monotonic())
         call.begin()
-        return call
+        return call if call.reply else None
 
     def offer(
-        self, kind: type[Codec[Body, Body]], body: bytes, reply: Callable[[Body | Exception], None]
+        self,
+        kind: type[Codec[Body, Body]],
+        body: bytes,
+        json_length: int | None,
+        reply: Callable[[Body | Exception], None],
     ) -> bool:
-        """Take a small JSON request by the express, if it is of a kind that goes that way."""
+        """Take a small request by the express, if it is of a kind that goes that way."""
         express = self._expresses.get(kind)
         if express is None:
             codec = self.codec(kind)
@@ -145,13 +149,18 @@ class Endpoint:
                 self.tally,
             )
         for load in express.loads:
-            if body.startswith(load.prefix) and body.endswith(load.suffix):
+            if (
+                json_length == load.json_length
+                and body.startswith(load.prefix)
+                and body.endswith(load.suffix)
+                and (not load.picky or body.count(b",") == load.commas)
+            ):
                 if not load.bodies:
                     express.leave_soon(load, partial(self.submit, kind))
                 load.bodies.append(body)
                 load.replies.append(reply)
                 return True
-        express.consider(body, self.commons.settings.max_response)
+        express.consider((body, json_length), self.commons.settings.max_response)
         return False
 
     def codec(self, kind: type[Codec[Any, Any]]) -> Codec[Any, Any]:

@@ -1,4 +1,4 @@
-"""Answers the small JSON requests of one tick as a whole: one parse, one run and one write.
+"""Answers the small requests of one tick as a whole: one parse, one run and one write.
 
 It takes only what would run merged on the event loop anyway, so nothing in it waits, and no limit
 on queues or time applies. Whatever is unusual or fails is sent down the ordinary path, which
@@ -8,12 +8,13 @@ alone refuses requests.
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import TypeAlias
 
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.codec import Body, Codec, OtherSignature
-from tensorkiln.protocols.stencils import Misfit, ReplyStencil, RequestStencil
+from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
 from tensorkiln.serving.batcher import Batcher, Lane
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.counters import Tally
@@ -29,14 +30,22 @@ _PATIENCE_SECONDS = 0.025
 _FIRST_TRY, _RAREST_TRY = 8, 1 << 14
 
 
+@dataclass(slots=True)
 class Load:
     """The waiting requests that seem to fit one pair of stencils."""
 
-    def __init__(self, reader: RequestStencil, writer: ReplyStencil, lane: Lane, rows: int) -> None:
-        self.reader, self.writer, self.lane, self.rows = reader, writer, lane, rows
-        self.prefix, self.suffix = reader.prefix, reader.suffix
-        self.bodies: list[bytes] = []
-        self.replies: list[Reply] = []
+    json_length: int | None
+    prefix: bytes
+    suffix: bytes
+    reader: JsonStencil | BinaryStencil
+    writer: ReplyStencil
+    lane: Lane
+    rows: int
+    commas: int | None
+    picky: bool = False
+    """Something did not fit, so it pays to count each request's commas: shapes may differ."""
+    bodies: list[bytes] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
 
 
 class Express:
@@ -48,25 +57,30 @@ class Express:
         self._call_soon = asyncio.get_running_loop().call_soon
         self._misses, self._next_try = 0, _FIRST_TRY
 
-    def consider(self, body: bytes, most_bytes: int) -> None:
+    def consider(self, message: Body, most_bytes: int) -> None:
         """Now and then, cut stencils from a request that fitted none."""
         self._misses += 1
         if self._misses == self._next_try:
             self._next_try += min(self._next_try, _RAREST_TRY)
             with suppress(Misfit, KilnError, OtherSignature):
-                self.loads = [self._cut(body, most_bytes), *self.loads][:_MOST_LOADS]
+                self.loads = [self._cut(message, most_bytes), *self.loads][:_MOST_LOADS]
 
     def leave_soon(self, load: Load, submit: Submit) -> None:
         self._call_soon(self._leave, load, submit, monotonic())
 
-    def _cut(self, body: bytes, most_bytes: int) -> Load:
-        batcher, request = self._batcher, self._codec.decode((body, None))
+    def _cut(self, message: Body, most_bytes: int) -> Load:
+        batcher, request = self._batcher, self._codec.decode(message)
         lane, rows = batcher.place(request.inputs)
         cheap = lane.merges and rows <= lane.cheap_rows and batcher.engine.loaded
         # A stencil checks a number against its type, and against nothing else.
         if not cheap or request.timeout or any(spec.natural for spec in batcher.signature.inputs):
             raise Misfit
-        reader = RequestStencil(self._codec, body, request)
+        body, json_length = message
+        reader = (
+            JsonStencil(self._codec, body, request)
+            if json_length is None
+            else BinaryStencil(self._codec, message, request)
+        )
         outputs = self._scheduler.run_now(batcher, lane, request.inputs, rows)
         # No number takes more than 24 characters and a comma.
         text = 25 * sum(array.size for array in outputs.values())
@@ -75,7 +89,8 @@ class Express:
         writer = ReplyStencil(self._codec, outputs, request.form)
         if writer.length + text > most_bytes:
             raise Misfit
-        return Load(reader, writer, lane, rows)
+        commas = body.count(b",") if json_length is None else None
+        return Load(json_length, reader.prefix, reader.suffix, reader, writer, lane, rows, commas)
 
     def _leave(self, load: Load, submit: Submit, came: float) -> None:
         bodies, replies = load.bodies, load.replies
@@ -86,8 +101,9 @@ class Express:
             try:
                 answers = self._answer(load, bodies[part], came)
             except Exception:
+                load.picky = load.commas is not None
                 for body, reply in zip(bodies[part], replies[part], strict=True):
-                    submit((body, None), len(body), reply)
+                    submit((body, load.json_length), len(body), reply)
             else:
                 for reply, answer in zip(replies[part], answers, strict=True):
                     reply(answer)
