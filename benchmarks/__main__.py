@@ -24,7 +24,7 @@ from benchmarks.models import MINILM, MODELS, RESNET50
 from benchmarks.report import Table
 from benchmarks.rounds import progress
 from benchmarks.server import Server
-from benchmarks.suites import Plan, clients, frameworks, graphs, lifecycle, real, tiny
+from benchmarks.suites import Plan, clients, cluster, frameworks, graphs, lifecycle, real, tiny
 
 SUITES: dict[str, Callable[[Plan], Table]] = {
     "tiny": tiny.throughput,
@@ -35,6 +35,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "savedmodel": partial(frameworks.compare, frameworks.SAVEDMODEL),
     "clients": clients.compare,
     "graphs": graphs.times,
+    "cluster": cluster.compare,
     "lifecycle": lifecycle.costs,
 }
 

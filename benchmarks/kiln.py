@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
@@ -52,12 +52,12 @@ class Kiln:
 
 
 @contextmanager
-def start() -> Iterator[Kiln]:
+def start(env: Mapping[str, str] | None = None) -> Iterator[Kiln]:
     port = free_port()
     program = Path(sys.executable).with_name(NAME)
     ready = f"http://{HOST}:{port}/v2/health/ready"
     # Not in the system's temporary folder, which may be held in memory and so make fsync free.
     with TemporaryDirectory(prefix="data-", dir=CACHE) as data:
         command = [str(program), "serve", "--port", str(port), "--data-dir", data]
-        with launch(NAME, command, {}, lambda: http.get(ready)) as tree:
+        with launch(NAME, command, env or {}, lambda: http.get(ready)) as tree:
             yield Kiln(port, tree)

@@ -96,7 +96,7 @@ def launch(
         while not _answers(probe):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise BenchmarkError(f"{name} did not start; see {log}")
-            time.sleep(0.1)
+            time.sleep(0.02)
         for _, address, port in tree.listeners():
             if not ip_address(address.removeprefix("::ffff:")).is_loopback:
                 raise BenchmarkError(f"{name} listens on {address}:{port}, beyond loopback")

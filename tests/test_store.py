@@ -14,17 +14,17 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tensorkiln.documents import Build, EngineInfo, Options, Portable, Problem
+from tensorkiln.documents import Build, EngineInfo, Portable, Problem
 from tensorkiln.errors import InvalidRequest, KilnError, NotFound
 from tensorkiln.report import Report, Verification
 from tensorkiln.settings import WorkerSettings
 from tensorkiln.store import Store, jobs, schema
 from tensorkiln.store.blobs import Damaged, cached, names_of
 from tensorkiln.store.blobs.bucket import Bucket
-from tensorkiln.store.intake import intake
 from tensorkiln.store.jobs import Claimant
 from tensorkiln.store.migrate import FORMAT, migrate
 from tensorkiln.tensors import Signature
+from tests.stores import let_pass, upload
 
 HERE = Claimant("here")
 NO = Problem(error="no", code="invalid_model")
@@ -83,13 +83,6 @@ def sha(content):
     return hashlib.sha256(content).hexdigest()
 
 
-def upload(store, name="m", content=b"bytes", **options):
-    with intake(store) as parts:
-        parts.begin("model", "m")
-        parts.write(content)
-        return parts.commit(name, Options(**options))[0]
-
-
 def read(store, content):
     with store.blobs.checkout({"file": sha(content)}) as folder:
         return (folder / "file").read_bytes()
@@ -110,12 +103,6 @@ def publish(store, job, content=b"engine", error=0.0, **more):
         build = Build(engine=engine, report=report, files=names_of(files), **more)
         portable = Portable(format="onnx", runtime="any", signature=signature, precision="fp32")
         return store.jobs.publish(job, portable, build, files)
-
-
-def let_pass(store, seconds):
-    with store.database.write() as connection:
-        ends = schema.jobs.c.lease_ends
-        connection.execute(schema.jobs.update().values(lease_ends=ends - seconds))
 
 
 def at_once(*calls):
