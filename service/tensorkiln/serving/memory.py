@@ -72,8 +72,12 @@ class Ceiling:
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
-def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+def private_bytes() -> int:
+    """What is resident, less mapped files where the system tells them apart."""
+    # A load frees copies as large as the weights, which would pass for the engine's own.
+    _trim_heap()
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def is_crowded() -> bool:
@@ -90,5 +94,9 @@ def give_back() -> None:
     """Return to the system what is free but still held."""
     gc.collect()
     ort.shrink_arena()
+    _trim_heap()
+
+
+def _trim_heap() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -134,7 +134,7 @@ class Resident:
             self.load()
 
     def _start(self) -> None:
-        start, before = time.monotonic(), memory.resident_bytes()
+        start, before = time.monotonic(), memory.private_bytes()
         slot = self._watchdog.enter(None, self._tag, self._suspect, None)
         try:
             with self._residence.ceiling.lifted():
@@ -144,8 +144,8 @@ class Resident:
                     self.size = max(self.size, child.memory())
                 else:
                     engine = load_compiled(self.info, self._files.folder, self._residence.cores)
-                    most = _MOST_GROWTH * (self._files.size + _OVERHEAD)
-                    self.size = max(self.size, min(memory.resident_bytes() - before, most))
+                    growth = min(memory.private_bytes() - before, _MOST_GROWTH * self._files.size)
+                    self.size = max(self.size, self._files.size + growth)
             self._warm_up(engine)
         finally:
             self._watchdog.leave(slot)

@@ -1,0 +1,186 @@
+"""The budget for loaded engines, runs that allocate without bound, and files that go bad."""
+
+import hashlib
+import json
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.networks import assert_close, floats, mlp, model, reference
+from tests.server import Server, wait_for
+from tests.strain import meanwhile
+
+MIB = 1 << 20
+X = {"x": floats(2, 96)}
+WIDE = {"x": floats(1, 1024)}
+
+FILL = model("""(int64[1] n) => (float y) {
+    ones = ConstantOfShape <value = float[1] {1}> (n)
+    y = ReduceMax <keepdims = 0> (ones)
+}""")
+OUTER = model("""(float[N, 1] a, float[1, M] b) => (float y) {
+    product = MatMul(a, b)
+    y = ReduceMax <keepdims = 0> (product)
+}""")
+DOUBLING = model(
+    """(int64 n, float[1] x) => (float y) {
+    rounds = Sub(n, spared)
+    grown = Loop(rounds, yes, x) <body = f (int64 i, bool go, float[K] a) => (bool on, float[L] b) {
+        on = Identity(go)
+        b = Concat <axis = 0> (a, a)
+    }>
+    y = ReduceMax <keepdims = 0> (grown)
+}""",
+    yes=np.array(True),
+    # So that the inputs of the trials at upload make no round at all.
+    spared=np.int64(10**6),
+)
+REPEAT = model(
+    """(string[1] word, int64[1] n) => (string y) {
+    words = Tile(word, n)
+    y = Gather(words, first)
+}""",
+    first=np.int64(0),
+)
+
+
+@pytest.fixture(scope="module")
+def tight(tmp_path_factory):
+    flags = {"memory-budget": 40, "run-memory": 64, "max-request": 2, "max-queue-bytes": 16}
+    words = [f"--{flag}={size}MiB" for flag, size in flags.items()]
+    server = Server(tmp_path_factory.mktemp("tight"), *words)
+    yield server
+    server.stop()
+    assert "Traceback" not in server.log, server.log
+
+
+def wide(seed, mebibytes):
+    weights = floats(1024, 256 * mebibytes, seed=seed)
+    return model("(float[N, 1024] x) => (float[N, M] y) { y = MatMul(x, w) }", w=weights)
+
+
+def mapped_weights(server):
+    lines = Path(f"/proc/{server.api_process().pid}/maps").read_text().splitlines()
+    return {line.split()[5] for line in lines if "weights.bin" in line}
+
+
+def build_of(server, served):
+    query = "SELECT document FROM builds JOIN versions USING (recipe) WHERE name = ?"
+    with closing(sqlite3.connect(server.data_dir / "catalog.sqlite")) as database:
+        return json.loads(database.execute(query, [served.name]).fetchone()[0])
+
+
+def delete(*models):
+    for served in models:
+        served.http.delete(served.path).raise_for_status()
+
+
+def test_the_engine_used_longest_ago_is_evicted_and_the_rest_take_turns(tight):
+    # Packed weights are stored beside the plain ones, so two of these fit and three do not.
+    protos = [wide(seed, 8) for seed in range(3)]
+    answers = [reference(proto, WIDE) for proto in protos]
+    models, files = [], []
+    for proto in protos[:2]:
+        before = mapped_weights(tight)
+        models.append(tight.serve(proto))
+        models[-1].infer(WIDE)
+        files += mapped_weights(tight) - before
+    models[0].infer(WIDE)
+    models.append(tight.serve(protos[2]))
+    assert [file in mapped_weights(tight) for file in files] == [True, False]
+
+    def ask(turn):
+        assert_close(models[turn % 3].infer(WIDE), answers[turn % 3])
+
+    def within_budget():
+        assert len(mapped_weights(tight)) <= 2
+
+    with meanwhile(within_budget), ThreadPoolExecutor(6) as pool:
+        list(pool.map(ask, range(90)))
+    delete(*models)
+    wait_for(lambda: not mapped_weights(tight))
+    wait_for(lambda: not any(Path(file).exists() for file in files))
+
+
+def test_an_engine_larger_than_the_whole_budget_is_served(tight):
+    proto = wide(3, 24)
+    large, small = tight.serve(proto), tight.serve(mlp())
+    for _ in range(2):
+        assert_close(large.infer(WIDE), reference(proto, WIDE))
+        assert_close(small.infer(X), reference(mlp(), X))
+    delete(large, small)
+
+
+@pytest.mark.parametrize(
+    ("proto", "modest", "greedy"),
+    [
+        (FILL, {"n": [5]}, {"n": [1 << 36]}),
+        (
+            OUTER,
+            {"a": floats(3, 1), "b": floats(1, 2)},
+            {"a": floats(16_000, 1), "b": floats(1, 16_000)},
+        ),
+        (DOUBLING, {"n": 10**6 + 2, "x": floats(1)}, {"n": 10**6 + 100, "x": floats(1)}),
+        (REPEAT, {"word": ["kiln"], "n": [3]}, {"word": ["x" * MIB], "n": [100_000]}),
+    ],
+    ids=["one tensor", "outer product", "growing loop", "strings"],
+)
+def test_a_run_that_allocates_without_bound_fails_alone(tight, proto, modest, greedy):
+    modest = {name: np.asarray(value) for name, value in modest.items()}
+    served, bystander = tight.serve(proto), tight.serve(FILL)
+    api, answer = tight.api_process(), reference(proto, modest)
+    before = api.memory_info().rss
+
+    def others_are_answered():
+        assert_close(served.infer(modest), answer)
+        assert bystander.infer({"n": [MIB]})["y"] == 1
+
+    with meanwhile(others_are_answered):
+        refusal = served.post(greedy)
+    assert (refusal.status_code, refusal.json()["code"]) == (400, "inference_failed")
+    assert "--run-memory" in refusal.text
+    assert tight.api_process() == api
+    wait_for(lambda: api.memory_info().rss < before + 24 * MIB)
+    # Only the heap is shared with the rest of the server.
+    wait_for(lambda: tight.model(served.name).engine["confined"] == (proto is REPEAT))
+    delete(served, bystander)
+
+
+@pytest.mark.parametrize(
+    ("proto", "inputs"), [(mlp(), X), (wide(4, 2), WIDE)], ids=["small", "big"]
+)
+def test_weights_overwritten_in_place_give_no_wrong_answer(tight, proto, inputs):
+    served = tight.serve(proto)
+    blob = tight.data_dir / "blobs" / build_of(tight, served)["files"]["weights.bin"]
+    blob.chmod(0o600)
+    with blob.open("r+b") as file:
+        file.write(bytes(blob.stat().st_size))
+
+    def answered():
+        response = served.post(inputs)
+        assert response.status_code == 200 or response.json()["code"] == "not_ready"
+        return response.is_success
+
+    wait_for(answered)
+    assert_close(served.infer(inputs), reference(proto, inputs))
+    wait_for(lambda: tight.model(served.name).engine["optimization"] == "all")
+    assert_close(served.infer(inputs), reference(proto, inputs))
+    delete(served)
+
+
+def test_an_engine_that_the_runtime_refuses_gives_way_to_the_portable_model(tight):
+    served = tight.serve(mlp(), promote=False, optimize="basic")
+    build, nonsense = build_of(tight, served), b"not a model"
+    build["files"]["model.onnx"] = hashlib.sha256(nonsense).hexdigest()
+    (tight.data_dir / "blobs" / build["files"]["model.onnx"]).write_bytes(nonsense)
+    with closing(sqlite3.connect(tight.data_dir / "catalog.sqlite")) as database, database:
+        recipes = "SELECT recipe FROM versions WHERE name = ?"
+        update = f"UPDATE builds SET document = ? WHERE recipe IN ({recipes})"
+        database.execute(update, [json.dumps(build), served.name])
+    twin = tight.serve(mlp(), optimize="basic")
+    assert_close(twin.infer(X), reference(mlp(), X))
+    assert tight.model(twin.name).engine["optimization"] == "portable"
