@@ -3,8 +3,8 @@ EXTRAS ?= dev,openvino,tensorflow,torch
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: run test lint install conformance bench messages constraints
-.PHONY: compose-check chart-check install-check
+.PHONY: run test lint install conformance bench messages constraints soak
+.PHONY: compose-check chart-check install-check soak
 
 run: install
 	$(BIN)/tensorkiln serve --models models $(ARGS)
@@ -32,6 +32,9 @@ chart-check: install
 
 install-check: install
 	$(BIN)/pytest tests/deployment/check_installs.py $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import psutil
 
-from tests.networks import model
+from tests.networks import floats, model
 from tests.server import wait_for
 from tests.sockets import Wire, infer_bytes
 
@@ -26,6 +26,15 @@ ENDLESS = model(
     one=np.int64(1),
 )
 FOREVER = {"n": 2**62}
+FILL = model("""(int64[1] n) => (float y) {
+    ones = ConstantOfShape <value = float[1] {1}> (n)
+    y = ReduceMax <keepdims = 0> (ones)
+}""")
+
+
+def wide(seed, mebibytes):
+    weights = floats(1024, 256 * mebibytes, seed=seed)
+    return model("(float[N, 1024] x) => (float[N, M] y) { y = MatMul(x, w) }", w=weights)
 
 
 @contextmanager

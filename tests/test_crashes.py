@@ -74,7 +74,9 @@ def test_a_model_that_crashed_the_server_is_confined_in_every_process_and_for_go
 
     with meanwhile(others_are_answered), ThreadPoolExecutor(4) as pool:
         refusals = list(pool.map(offend, range(12)))
-    assert all(each["code"] == "inference_failed" and "crashed" in each["error"] for each in refusals)
+    assert all(
+        each["code"] == "inference_failed" and "crashed" in each["error"] for each in refusals
+    )
     assert "restarting" not in server.log
 
 

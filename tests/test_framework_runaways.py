@@ -33,7 +33,9 @@ def on_tensorflow(folder):
 
     def net(x, rounds, cells):
         x = tf.while_loop(lambda i, _: i < rounds, lambda i, x: (i + 1, -x), [np.int64(SPARED), x])
-        return tf.linalg.logdet(x[1]) + tf.reduce_sum(tf.zeros([tf.maximum(cells - SPARED, 0)]))
+        return tf.linalg.logdet(x[1]) + tf.reduce_sum(
+            tf.fill([tf.maximum(cells - SPARED, 0)], x[1][0, 0])
+        )
 
     count = tf.TensorSpec([], tf.int64)
     specs = tf.TensorSpec([1, 1], tf.float32), count, count

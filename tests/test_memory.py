@@ -12,16 +12,12 @@ import pytest
 
 from tests.networks import assert_close, floats, mlp, model, reference
 from tests.server import Server, wait_for
-from tests.strain import meanwhile
+from tests.strain import FILL, meanwhile, wide
 
 MIB = 1 << 20
 X = {"x": floats(2, 96)}
 WIDE = {"x": floats(1, 1024)}
 
-FILL = model("""(int64[1] n) => (float y) {
-    ones = ConstantOfShape <value = float[1] {1}> (n)
-    y = ReduceMax <keepdims = 0> (ones)
-}""")
 OUTER = model("""(float[N, 1] a, float[1, M] b) => (float y) {
     product = MatMul(a, b)
     y = ReduceMax <keepdims = 0> (product)
@@ -53,14 +49,11 @@ def tight(tmp_path_factory):
     flags = {"memory-budget": 40, "run-memory": 64, "max-request": 2, "max-queue-bytes": 16}
     words = [f"--{flag}={size}MiB" for flag, size in flags.items()]
     server = Server(tmp_path_factory.mktemp("tight"), *words)
+    # The first load also pays for the runtime's own start.
+    delete(server.serve(mlp()))
     yield server
     server.stop()
     assert "Traceback" not in server.log, server.log
-
-
-def wide(seed, mebibytes):
-    weights = floats(1024, 256 * mebibytes, seed=seed)
-    return model("(float[N, 1024] x) => (float[N, M] y) { y = MatMul(x, w) }", w=weights)
 
 
 def mapped_weights(server):

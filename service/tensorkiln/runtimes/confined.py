@@ -29,6 +29,8 @@ from tensorkiln.tensors import Tensors
 
 # A cancelled run gets as long to finish as a new child would take to start, within these bounds.
 _PATIENCE_SECONDS = (0.25, 3.0)
+# More than one, so that runs which are stuck do not keep others out.
+_RUNS_PER_CORE = 4
 
 _nurseries: WeakValueDictionary[str, Nursery] = WeakValueDictionary()
 
@@ -88,7 +90,7 @@ class ConfinedEngine:
 class _Child:
     def __init__(self, cell: Cell) -> None:
         start = time.monotonic()
-        pairs = [Pipe() for _ in range(min(cell.plan.cores, MOST_DESCRIPTORS))]
+        pairs = [Pipe() for _ in range(min(_RUNS_PER_CORE * cell.plan.cores, MOST_DESCRIPTORS))]
         ours, theirs = zip(*pairs, strict=True)
         belongings = ExitStack()
         self.end = finalize(self, belongings.close)

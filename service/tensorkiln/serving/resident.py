@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from weakref import finalize, ref
 
 from tensorkiln.documents import WARMUP_FILE, EngineInfo
@@ -175,7 +175,8 @@ class Resident:
         """Runs share their memory, so the one that found it gone may not have taken it."""
         self._residence.untidy = True
         try:
-            with _retrying:
+            # A run with no `cancel` is a tiny one on the event loop, which must not wait.
+            with _retrying if cancel else nullcontext():
                 return ConfinedEngine(self._cell).run(inputs, cancel=cancel)
         except InferenceFailed as again:
             if not (isinstance(again, Crashed) or memory.is_exhaustion(again)):
