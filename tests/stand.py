@@ -13,7 +13,7 @@ class Received(NamedTuple):
 
 
 class Stand(ThreadingHTTPServer):
-    """`answer(received)` returns a status, headers and a body; or bytes to send before hanging up."""
+    """`answer(received)` returns a status, headers and a body, or bytes to hang up after."""
 
     def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)

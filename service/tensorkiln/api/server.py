@@ -26,6 +26,7 @@ from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastlane import FastLane
 from tensorkiln.api.prefix import Prefixed
+from tensorkiln.api.reference import Api
 from tensorkiln.api.rpc.service import serving_grpc
 from tensorkiln.api.traces import tracing
 from tensorkiln.api.visits import Observer, Visited
@@ -84,7 +85,7 @@ def create_app(
         for task in tasks:
             task.cancel()
 
-    app = FastAPI(
+    app = Api(
         title="tensorkiln",
         version=__version__,
         lifespan=lifespan,
