@@ -324,6 +324,58 @@ def test_versions_are_picked_and_deleted(server, page):
     assert server.http.get(served.path).status_code == 404
 
 
+def test_an_alias_is_made_changed_and_removed(server, page):
+    served = server.serve(scale(1))
+    server.serve(scale(2), served.name)
+    visit(page, served, "overview")
+    dialog, row = page.get_by_role("dialog"), page.get_by_role("row", name="canary")
+    press(page, "New alias")
+    dialog.get_by_label("Alias", exact=True).fill("9 lives")
+    press(dialog, "Save")
+    expect(dialog.get_by_role("alert")).to_contain_text("letter")
+    dialog.get_by_label("Alias", exact=True).fill("canary")
+    press(dialog, "Save")
+    expect(row).to_contain_text("Version 1100%")
+
+    press(page, "Change canary")
+    dialog.get_by_label("Weight of version 1").fill("7")
+    dialog.get_by_label("Weight of version 2").fill("1")
+    press(dialog, "Save")
+    expect(row).to_contain_text("Version 187.5%Version 212.5%")
+    assert server.http.get(f"{served.path}/aliases/canary").json()["weights"] == {"1": 7, "2": 1}
+
+    press(page, "Remove canary")
+    press(dialog, "Remove")
+    expect(row).to_have_count(0)
+    assert server.http.get(f"{served.path}/aliases/canary").status_code == 404
+
+
+def test_a_tolerance_is_uploaded_and_the_engines_tried_are_shown(server, page):
+    page.goto(server.url)
+    files = {"lenient.onnx": mlp().SerializeToString(), "real.npz": npz(x=floats(64, 96))}
+    dialog = drop(page, files)
+    dialog.get_by_label("Tolerance").fill("0.03")
+    press(dialog, "Upload")
+    follow(page, "Report")
+    expect(page.get_by_text("accepts an error of 0.03")).to_be_visible()
+    candidates = server.model("lenient").report["candidates"]
+    outcomes = ["chosen" if c["chosen"] else c["rejected"] or "not chosen" for c in candidates]
+    expect(page.locator(".candidates td:last-child")).to_have_text(outcomes, ignore_case=True)
+
+
+def test_a_version_that_was_confined_says_why(page, trained):
+    moved = {"confined": True, "confined_reason": MARKUP, "confined_until": "2031-05-06T12:00:00Z"}
+    status = trained.status | {"engine": trained.engine | moved}
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    visit(page, trained, "overview")
+    expect(page.get_by_role("note")).to_contain_text(MARKUP)
+    expect(page.get_by_role("note")).to_contain_text("2031")
+    status.update(trained.status)
+    page.reload()
+    expect(page.get_by_text("The API process", exact=True)).to_be_visible()
+    expect(page.get_by_role("note")).to_have_count(0)
+
+
 def test_each_key_opens_its_views(start, page, tmp_path):
     server = start("--api-key", "reader", "--admin-key", "owner")
     server.http.headers["Authorization"] = "Bearer owner"

@@ -24,6 +24,8 @@ export const catalog = new Feed(readModels, (models) =>
   models?.some((model) => !isSettled(newest(model))) ? 700 : 3000,
 );
 
+export const listed = (name) => catalog.value?.find((model) => model.name === name);
+
 async function readCounters(samples = []) {
   const { model_stats: counters, process } = await json("v2/models/stats");
   const time = performance.now();

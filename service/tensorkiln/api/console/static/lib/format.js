@@ -3,6 +3,7 @@
 const WHOLE = new Intl.NumberFormat("en");
 const ROUNDED = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
 const BRIEF = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const PERCENT = new Intl.NumberFormat("en", { style: "percent", maximumFractionDigits: 2 });
 
 export const NOTHING = "–";
 
@@ -20,6 +21,7 @@ function scaled(value, step, units) {
 }
 
 export const brief = (value) => BRIEF.format(value);
+export const percent = (share) => (share == null ? NOTHING : PERCENT.format(share));
 export const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 export const duration = (seconds) => scaled(seconds * 1e6, 1000, ["µs", "ms", "s"]);
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
@@ -27,6 +29,9 @@ export const shape = (sizes) => (sizes ? `[${sizes.join(", ")}]` : "any shape");
 export const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 export const words = (name) => name.replaceAll("_", " ");
 export const sentence = (phrase) => phrase.charAt(0).toUpperCase() + phrase.slice(1);
+
+export const engineName = (engine) =>
+  engine ? `${engine.runtime} · ${engine.device} · ${engine.precision}` : NOTHING;
 
 export const moment = (iso) =>
   new Date(iso).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

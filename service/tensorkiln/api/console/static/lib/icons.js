@@ -8,6 +8,7 @@ const PATHS = {
   close: "M6 6l12 12M18 6 6 18",
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
   download: "M12 4v11m-4.5-4 4.5 4.5 4.5-4.5M4 20h16",
+  edit: "M4 20l1-4.5L16.5 4 20 7.5 8.5 19zM14 6.5l3.5 3.5",
   fit: "M4 9V4h5m6 0h5v5m0 6v5h-5m-6 0H4v-5",
   key: "M11 12a4 4 0 1 0-8 0 4 4 0 0 0 8 0h10v4m-4-4v3",
   menu: "M4 7h16M4 12h16M4 17h16",

@@ -28,6 +28,9 @@ export function problem({ message, code: name }, ...more) {
   return h(".problem", { role: "alert" }, icon("alert"), text);
 }
 
+export const notice = (...content) =>
+  h(".problem.mild", { role: "note" }, icon("alert"), h("div", content));
+
 /** Pairs of a label and a value. Those with no value are left out. */
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value || value === 0);

@@ -1,9 +1,9 @@
 // A version's name and state, and what can be done with it.
 
-import { catalog } from "../feeds.js";
+import { catalog, listed } from "../feeds.js";
 import { call, modelPath } from "../lib/api.js";
 import { ask } from "../lib/dialogs.js";
-import { h, redrawer } from "../lib/dom.js";
+import { fill, h, redrawer } from "../lib/dom.js";
 import { badge, button, note } from "../lib/widgets.js";
 import { currentRoute, linkTo } from "../routes.js";
 import { askForUpload } from "./upload.js";
@@ -16,9 +16,14 @@ export function heading({ name, version, state }, signal) {
   const redraw = redrawer(picker, (choices) =>
     choices.map(([value, label]) => h("option", { value, selected: value === version }, label)),
   );
-  catalog.watch(({ value: models }) => {
-    const listed = models?.find((model) => model.name === name)?.versions ?? [];
-    const others = listed.filter((each) => each.version !== version);
+  const unloaded = h(".contents");
+  const uploading = button("New version", () => askForUpload(name), "upload");
+  catalog.watch(() => {
+    const model = listed(name);
+    fill(unloaded, model?.unloaded && badge("unloaded"));
+    // Its versions come from the folder of `--models`.
+    uploading.hidden = model?.source === "folder";
+    const others = (model?.versions ?? []).filter((each) => each.version !== version);
     const choices = others.map((each) => [each.version, `Version ${each.version} (${each.state})`]);
     redraw([[version, `Version ${version}`], ...choices].sort(([a], [b]) => b - a));
   }, signal);
@@ -26,10 +31,10 @@ export function heading({ name, version, state }, signal) {
   const actions = h(
     ".row",
     picker,
-    button("New version", () => askForUpload(name), "upload"),
+    uploading,
     button("Delete", () => askToDelete(name, version), "trash"),
   );
-  return h("header.title", h("h1", name), badge(state), actions);
+  return h("header.title", h("h1", name), badge(state), unloaded, actions);
 }
 
 function askToDelete(name, version) {
@@ -45,8 +50,7 @@ function askToDelete(name, version) {
     async submit() {
       await call(modelPath(all.checked ? { name } : { name, version }), { method: "DELETE" });
       await catalog.refresh();
-      const remains = catalog.value?.some((model) => model.name === name);
-      location.hash = linkTo(remains ? { name } : {});
+      location.hash = linkTo(listed(name) ? { name } : {});
     },
   });
 }

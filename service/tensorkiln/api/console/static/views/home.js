@@ -4,7 +4,7 @@ import { catalog, newest } from "../feeds.js";
 import { ROOT } from "../lib/api.js";
 import { askForKey, explain } from "../lib/dialogs.js";
 import { h, redrawer } from "../lib/dom.js";
-import { bytes, moment, NOTHING } from "../lib/format.js";
+import { bytes, engineName, moment, NOTHING } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { badge, button, card, empty, loading, note, snippet, table } from "../lib/widgets.js";
 import { linkTo } from "../routes.js";
@@ -35,15 +35,13 @@ export function home(signal) {
   return page;
 }
 
-const engineOf = ({ engine }) =>
-  engine ? `${engine.runtime} · ${engine.device} · ${engine.precision}` : NOTHING;
-
 const COLUMNS = {
   Model: (model) => h("a", { href: linkTo(newest(model)) }, model.name),
   Version: (model) => newest(model).version,
   State: (model) => badge(newest(model).state),
   Format: (model) => newest(model).format ?? NOTHING,
-  Engine: (model) => engineOf(newest(model)),
+  Engine: (model) => engineName(newest(model).engine),
+  Aliases: ({ aliases }) => Object.keys(aliases).join(", ") || NOTHING,
   Size: (model) => bytes(newest(model).size),
   Uploaded: (model) => moment(newest(model).created_at),
 };

@@ -1,6 +1,6 @@
 // The page of one version: its heading, its compile while that runs, and then its tabs.
 
-import { catalog, isSettled } from "../feeds.js";
+import { catalog, isSettled, listed } from "../feeds.js";
 import { graphTab } from "../graph/tab.js";
 import { json, modelPath } from "../lib/api.js";
 import { explain } from "../lib/dialogs.js";
@@ -9,6 +9,7 @@ import { Feed } from "../lib/feed.js";
 import { loading, problem } from "../lib/widgets.js";
 import { currentRoute, linkTo } from "../routes.js";
 import { heading } from "./heading.js";
+import { notices } from "./notices.js";
 import { optimizerTab } from "./optimizer.js";
 import { overviewTab } from "./overview.js";
 import { compileProgress } from "./progress.js";
@@ -45,9 +46,10 @@ export function modelPage(route, signal) {
         : redraw({ refusal: error.message });
     if (!route.version) return location.replace(linkTo(value));
     drawProgress({ state: value.state, stage: value.stage });
-    redraw({ state: value.state, engine: value.engine });
-    const listed = catalog.value?.find(({ name }) => name === value.name)?.versions;
-    if (!listed?.some(({ version, state }) => version === value.version && state === value.state))
+    const { state, engine, notes, other_signatures: others } = value;
+    redraw({ state, engine, notes, others });
+    const known = listed(value.name)?.versions;
+    if (!known?.some((each) => each.version === value.version && each.state === state))
       catalog.refresh();
   }, signal);
   return page;
@@ -73,5 +75,5 @@ function tabs(status, signal) {
   addEventListener("hashchange", show, { signal });
   show();
   const failure = error && problem({ message: error.error, code: error.code });
-  return [failure, h("nav.tabs", { "aria-label": "Views" }, links), panel];
+  return [failure, notices(status), h("nav.tabs", { "aria-label": "Views" }, links), panel];
 }

@@ -3,8 +3,9 @@
 import { download, json, modelPath } from "../lib/api.js";
 import { alertOnFailure, awaited } from "../lib/dialogs.js";
 import { h } from "../lib/dom.js";
-import { bytes, moment, sentence, shape, text } from "../lib/format.js";
+import { bytes, engineName, moment, sentence, shape, text } from "../lib/format.js";
 import { badge, card, code, facts, iconButton, table } from "../lib/widgets.js";
+import { aliasesCard } from "./aliases.js";
 import { trafficFigures } from "./traffic.js";
 
 export function overviewTab(status, signal) {
@@ -15,6 +16,9 @@ export function overviewTab(status, signal) {
     ready && trafficFigures(isOwn, signal),
     ready && awaited(json(modelPath(status), { signal }).then(signature)),
     h(".columns", status.engine && engineCard(status.engine), uploadCard(status)),
+    ready && aliasesCard(status, signal),
+    status.other_signatures.length > 0 &&
+      card("Other signatures", table(SIGNATURE_COLUMNS, status.other_signatures)),
   );
 }
 
@@ -31,12 +35,19 @@ const signature = ({ inputs, outputs }) =>
     card("Outputs", table(TENSOR_COLUMNS, outputs)),
   );
 
+const SIGNATURE_COLUMNS = {
+  Name: ({ name }) => code(name),
+  State: ({ state }) => badge(state),
+  Engine: ({ engine, error }) => (error ? sentence(error.error) : engineName(engine)),
+};
+
 const engineCard = (engine) =>
   card(
     "Engine",
     facts([
       ["Runtime", `${engine.runtime}${engine.cached ? ", from the cache" : ""}`],
       ["Not compiled", engine.fallback_reason && sentence(engine.fallback_reason)],
+      ["Runs in", engine.confined ? "A confined child" : "The API process"],
       ["Device", `${engine.device} (${engine.provider})`],
       ["Precision", engine.precision],
       ["Optimization", engine.optimization],

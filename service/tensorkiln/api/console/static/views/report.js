@@ -1,11 +1,11 @@
 // What the compiler did, how long it took, and the evidence that the engine is right.
 
 import { h } from "../lib/dom.js";
-import { bytes, count, duration, number, sentence } from "../lib/format.js";
+import { bytes, count, duration, number, percent, sentence } from "../lib/format.js";
 import { badge, bar, card, code, empty, facts, figure, note, table } from "../lib/widgets.js";
 import { STAGES } from "./progress.js";
 
-export function reportTab({ report, engine }) {
+export function reportTab({ report, engine, options }) {
   if (!report)
     return h(".card", empty("There is no report", "The compile ended before it wrote one."));
   const { stages, passes, verification, candidates, profile } = report;
@@ -28,15 +28,8 @@ export function reportTab({ report, engine }) {
       verification && errorFigure(verification),
       engine && figure("Batching", engine.batching ? "On" : "Off"),
     ),
-    h(
-      ".columns",
-      stagesCard(stages, seconds),
-      h(
-        ".stack",
-        checksCard(report, engine),
-        candidates.length > 0 && card("Engines tried", table(CANDIDATE_COLUMNS, candidates)),
-      ),
-    ),
+    candidates.length > 0 && candidatesCard(candidates, options.tolerance),
+    h(".columns", stagesCard(stages, seconds), checksCard(report, engine)),
     passes.length > 0 && card("Passes", passes.map(passView)),
     profile && profileCard(profile),
   );
@@ -112,11 +105,22 @@ const profileCard = ({ inputs, seconds, ops }) =>
     table(PROFILE_COLUMNS, ops),
   );
 
-const CANDIDATE_COLUMNS = {
-  Engine: ({ name }) => name,
-  Runtime: ({ runtime, precision }) => `${runtime} · ${precision}`,
-  "#Error": ({ error }) => number(error),
-  "#Items/s": (candidate) => number(candidate.items_per_second),
-  Outcome: ({ chosen, rejected }) =>
-    chosen ? badge("chosen", "ready") : sentence(rejected ?? "not chosen"),
-};
+function candidatesCard(candidates, tolerance) {
+  const fastest = Math.max(...candidates.map((each) => each.items_per_second ?? 0));
+  const columns = {
+    Engine: ({ name }) => name,
+    Runtime: ({ runtime, precision }) => `${runtime} · ${precision}`,
+    Speed: (each) => each.items_per_second && bar(each.items_per_second / fastest),
+    "#Items/s": (each) => number(each.items_per_second),
+    "#Error": ({ error }) => number(error),
+    ...(candidates.some(({ agreement }) => agreement != null) && {
+      "#Top-1 agreement": ({ agreement }) => percent(agreement),
+    }),
+    Outcome: ({ chosen, rejected }) =>
+      chosen ? badge("chosen", "ready") : sentence(rejected ?? "not chosen"),
+  };
+  const rule = tolerance
+    ? `The upload accepts an error of ${number(tolerance)} in exchange for speed.`
+    : "Precision is never lowered unless an upload gives a tolerance and samples.";
+  return card("Engines tried", note(rule), h(".candidates", table(columns, candidates)));
+}

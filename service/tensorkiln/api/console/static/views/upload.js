@@ -12,6 +12,9 @@ import { optionFields } from "./options.js";
 
 export const FORMATS = "ONNX, TensorFlow, Keras, TFLite or PyTorch. Zip a folder first.";
 const ROLES = ["model", "samples", "checkpoint"];
+const TOLERANCE_HINT =
+  "The error that you accept in exchange for speed, such as 0.03. It is measured on your samples: " +
+  "add an .npz of real inputs above.";
 
 /** Adds files to the form, while one is open. */
 let addToForm;
@@ -57,6 +60,7 @@ export function askForUpload(givenName = "") {
     },
   });
   const list = h("ul.parts");
+  const tolerance = h("input", { type: "number", step: "any", placeholder: "None: full precision" });
   const options = optionFields();
   const progress = h("progress", { hidden: true, "aria-label": "Upload" });
 
@@ -86,7 +90,9 @@ export function askForUpload(givenName = "") {
     const body = new FormData();
     for (const { role, file } of parts) body.append(role, file);
     const onProgress = (value, max) => Object.assign(progress, { max, value });
-    const path = `${modelPath({ name: name.value })}?${options.query()}`;
+    const query = options.query();
+    if (tolerance.value) query.set("tolerance", tolerance.value);
+    const path = `${modelPath({ name: name.value })}?${query}`;
     progress.hidden = false;
     progress.scrollIntoView({ block: "nearest" });
     const sending = json(path, { method: "POST", body, signal, onProgress });
@@ -104,6 +110,7 @@ export function askForUpload(givenName = "") {
     ),
     list,
     field("Name", name, "A name that exists gets a new version."),
+    field("Tolerance", tolerance, TOLERANCE_HINT),
     options.element,
     progress,
   ];
