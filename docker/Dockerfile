@@ -15,6 +15,8 @@ RUN apt-get update -qq \
     && useradd --uid 10001 --no-create-home --home-dir /tmp tensorkiln \
     && install -d -o tensorkiln -g tensorkiln -m 0700 /data \
     && python -m venv --without-pip /opt/venv
+# Python's own images come without bytecode, and a read-only container could never write it.
+RUN python -m compileall -q -x '/tests?/' "$(python -c 'import os; print(os.path.dirname(os.__file__))')"
 ENV VIRTUAL_ENV=/opt/venv \
     PATH=/opt/venv/bin:$PATH \
     TENSORKILN_HOST=0.0.0.0 \

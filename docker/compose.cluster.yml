@@ -27,9 +27,7 @@ x-service: &service
 
 x-started: &started
   postgres: {condition: service_healthy}
-  bucket: {condition: service_completed_successfully}
-
-x-seaweedfs: &seaweedfs ${SEAWEEDFS_IMAGE:-chrislusf/seaweedfs:4.18}
+  s3: {condition: service_healthy}
 
 services:
   balancer:
@@ -75,9 +73,10 @@ services:
       interval: 5s
       start_period: 60s
 
+  # It makes the bucket at the first write.
   s3:
     <<: *service
-    image: *seaweedfs
+    image: ${SEAWEEDFS_IMAGE:-chrislusf/seaweedfs:4.18}
     entrypoint: [weed]
     command:
       - server
@@ -97,14 +96,6 @@ services:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
       interval: 5s
       start_period: 60s
-
-  bucket:
-    image: *seaweedfs
-    entrypoint: [sh, -c]
-    command: ["echo s3.bucket.create -name tensorkiln | weed shell -master=127.0.0.1:9333"]
-    network_mode: service:s3
-    depends_on:
-      s3: {condition: service_healthy}
 
 networks:
   inside: {internal: true}

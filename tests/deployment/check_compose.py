@@ -5,6 +5,7 @@ It runs as a project of its own, so a stack that is up, and its volumes, are lef
 
 import json
 import os
+import re
 import secrets
 
 import httpx
@@ -38,7 +39,7 @@ class Stack:
         return run("docker", "compose", *self._project, *arguments, env=self._env)
 
     def up(self):
-        self.compose("up", "--detach", "--wait", "--no-build")
+        self.compose("up", "--detach", "--wait", "--wait-timeout", "300", "--no-build")
         key = self.services["api"]["environment"]["TENSORKILN_ADMIN_KEY"]
         key = key or self.compose("exec", "-T", "api", "cat", "/data/admin.key")
         # After a restart, the first key must still be good.
@@ -145,11 +146,9 @@ def test_containers_have_no_privilege(stack, service):
 
 
 def test_the_image_needs_to_compile_no_module(stack):
-    code = (
-        "import sys; sys.addaudithook(lambda event, a: event == 'compile' and print(a[1]));"
-        "import tensorkiln.api.server"
-    )
-    assert [line for line in stack.python("api", code).split() if line.endswith(".py")] == []
+    importing = "python -v -c 'import tensorkiln.api.server' 2>&1"
+    log = stack.compose("exec", "-T", "api", "sh", "-c", importing)
+    assert set(re.findall(r"code object from .*\.(pyc?)", log)) == {"pyc"}
 
 
 def test_each_family_is_compiled_in_confinement_and_answers(stack, models):
