@@ -24,7 +24,17 @@ from benchmarks.models import MINILM, MODELS, RESNET50
 from benchmarks.report import Table
 from benchmarks.rounds import progress
 from benchmarks.server import Server
-from benchmarks.suites import Plan, clients, cluster, frameworks, graphs, lifecycle, real, tiny
+from benchmarks.suites import (
+    Plan,
+    clients,
+    cluster,
+    faults,
+    frameworks,
+    graphs,
+    lifecycle,
+    real,
+    tiny,
+)
 
 SUITES: dict[str, Callable[[Plan], Table]] = {
     "tiny": tiny.throughput,
@@ -37,6 +47,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "graphs": graphs.times,
     "cluster": cluster.compare,
     "lifecycle": lifecycle.costs,
+    "faults": faults.costs,
 }
 
 

@@ -29,6 +29,16 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def share_of_tasks(root: Path = Path("/")) -> float:
+    """How much of the tightest limit on processes and threads is taken. Zero if there is none."""
+    shares = [0.0]
+    for group in _cgroups(root, "pids"):
+        match _words(group / "pids.current") + _words(group / "pids.max"):
+            case [current, limit] if limit.isdigit():
+                shares.append(int(current) / max(int(limit), 1))
+    return max(shares)
+
+
 def cpu_features() -> list[str]:
     """The instruction sets, which decide how an engine lays out its weights."""
     listed = re.search(r"^(?:flags|Features)\s*:(.*)$", _text(Path("/proc/cpuinfo")), re.MULTILINE)

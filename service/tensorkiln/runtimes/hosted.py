@@ -24,6 +24,7 @@ UNCONFINED = (
     "TensorFlow and PyTorch models are programs, and this system lacks Landlock or libseccomp to "
     "confine them; serve on loopback, or start with --allow-unconfined"
 )
+_SHRINK_SECONDS = 10
 
 
 class Plan(BaseModel):
@@ -46,7 +47,8 @@ def serve(readable: Path, writable: Path, confinement: list[str]) -> None:
     over = threading.Event()
     for channel in channels:
         threading.Thread(target=_answer, args=(engine, channel, over), daemon=True).start()
-    over.wait()
+    while not over.wait(_SHRINK_SECONDS):
+        ort.shrink_arena()
 
 
 def _load(plan: Plan, folder: Path, confinement: list[str]) -> Runner:

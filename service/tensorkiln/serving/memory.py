@@ -18,12 +18,14 @@ from pathlib import Path
 
 import psutil
 
+from tensorkiln import machine
 from tensorkiln.runtimes import ort
 
 # For the stacks of threads that start later, and the interpreter's own needs.
 _SLACK, _SLACK_PER_CORE = 512 << 20, 32 << 20
-# Of the kernel's usual 65,530 maps, and of the few thousand tasks that a container may be held to.
-_MOST_MAPS, _MOST_THREADS = 48_000, 2_000
+# The share of a limit at which engines make room, so that the rest of the server can go on.
+_CROWDED = 0.75
+_MAP_LIMIT = Path("/proc/sys/vm/max_map_count")
 _EXHAUSTED = re.compile(
     r"bad.alloc|MemoryError|Available memory of|OOM when|out of memory"
     r"|(?:failed to|unable to|cannot|can't) allocate",
@@ -82,12 +84,13 @@ def private_bytes() -> int:
 
 def is_crowded() -> bool:
     """Many engines can use up maps, threads or descriptors long before they fill the budget."""
-    process, maps = psutil.Process(), Path("/proc/self/maps")
-    return (
-        process.num_threads() > _MOST_THREADS
-        or process.num_fds() > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
-        or (maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPS)
-    )
+    descriptors = psutil.Process().num_fds() / resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    shares = [descriptors, machine.share_of_tasks()]
+    if _MAP_LIMIT.exists():
+        shares.append(
+            Path("/proc/self/maps").read_bytes().count(b"\n") / int(_MAP_LIMIT.read_text())
+        )
+    return max(shares) > _CROWDED
 
 
 def give_back() -> None:

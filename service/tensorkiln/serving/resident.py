@@ -102,7 +102,8 @@ class Resident:
                     # The budget does not cover a GPU, which says for itself when it is full.
                     full = self.info.device == "cuda" and memory.is_exhaustion(error)
                     if not (full and pool.evict_from_gpu(self.info.gpu)):
-                        raise NotReady(f"it cannot be loaded: {ort.explain(error)}") from None
+                        cause = ort.explain(error)
+                        raise NotReady(f"the engine cannot be loaded: {cause}") from None
 
     def in_use(self) -> bool:
         return self._watchdog.is_running(self)

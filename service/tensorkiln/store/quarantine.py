@@ -2,11 +2,10 @@
 
 import time
 
-import sqlalchemy as sa
-
 from tensorkiln.documents import Portable, Quarantine
 from tensorkiln.store.database import Database
-from tensorkiln.store.schema import models, portables, versions
+from tensorkiln.store.outcomes import sharing
+from tensorkiln.store.schema import portables
 
 _MOST_DOUBLINGS = 7
 
@@ -14,11 +13,16 @@ _MOST_DOUBLINGS = 7
 def impose(database: Database, prefix: str, reason: str, seconds: float | None) -> None:
     """Confine the recipe that starts with `prefix`. With no `seconds`, it is for good.
 
-    A term doubles each time, so that waiting it out does not buy a crash at a steady rate.
+    A term doubles each time, so that waiting it out does not buy crashes at a steady rate.
     """
-    chosen = portables.c.recipe.startswith(prefix)
-    with database.change(_users(prefix)) as connection:
-        for row in connection.execute(portables.select().where(chosen)).all():
+    query = portables.select().where(portables.c.recipe.startswith(prefix))
+    with database.read() as connection:
+        found = connection.execute(query).first()
+    if found is None:
+        return
+    with database.change(sharing(found.recipe)) as connection:
+        # Read again, now that no other writer can come between.
+        for row in connection.execute(query).all():
             portable = Portable.model_validate(row.document)
             former = portable.quarantine
             if former and former.in_force and (seconds or former.until is None):
@@ -26,15 +30,11 @@ def impose(database: Database, prefix: str, reason: str, seconds: float | None) 
             strikes = former.strikes if former else 0
             until = seconds and time.time() + seconds * 2 ** min(strikes, _MOST_DOUBLINGS)
             portable.quarantine = Quarantine(reason=reason, until=until, strikes=strikes + 1)
-            update = portables.update().where(portables.c.recipe == row.recipe)
+            update = portables.update().filter_by(recipe=row.recipe)
             connection.execute(update.values(document=portable.model_dump(mode="json")))
 
 
 def announce_end(database: Database, recipe: str) -> None:
     """A term ends by the clock. This has every process look at it again."""
-    with database.change(_users(recipe)):
+    with database.change(sharing(recipe)):
         pass
-
-
-def _users(prefix: str) -> sa.ColumnElement[bool]:
-    return models.c.name.in_(sa.select(versions.c.name).where(versions.c.recipe.startswith(prefix)))
