@@ -19,7 +19,9 @@ class Gated:
 
     def __init__(self, **info):
         self._runs = queue.Queue()
-        info = EngineInfo.model_construct(batching=True, device="cpu", runtime="test", **info)
+        # On a GPU, so that nothing runs on the loop.
+        usual = {"batching": True, "steady": True, "device": "cuda", "runtime": "test"}
+        info = EngineInfo.model_construct(**usual | info)
         spec = TensorSpec(name="x", datatype="INT64", shape=(-1, -1))
         self.batcher = Batcher(self, info, Signature(inputs=[spec], outputs=[]))
         self.results = {}
@@ -93,6 +95,19 @@ async def test_models_that_never_finish_leave_room_for_another():
     for job in jobs:
         scheduler.withdraw(*job)
     while any(hog.batcher.running for hog in hogs):
+        await asyncio.sleep(0.01)
+
+
+@in_a_loop
+async def test_a_run_that_never_ends_makes_way_for_others_of_its_model():
+    scheduler, engine = Scheduler(cores=1), Gated(steady=False, most_rows=1)
+    endless = engine.ask(scheduler, 0)
+    stray = await engine.next_run()
+    engine.ask(scheduler, 1)
+    assert await engine.finish(1) == [[1]]
+    scheduler.withdraw(engine.batcher, endless)
+    assert stray.cancel.requested
+    while engine.batcher.strays:
         await asyncio.sleep(0.01)
 
 

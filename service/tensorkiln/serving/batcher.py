@@ -77,7 +77,7 @@ class Batcher:
         self.engine, self.info, self.signature = engine, info, signature
         self.queues: dict[tuple[Lane, int], Queue] = {}
         """Exactly those that hold jobs, in the order of their turns."""
-        self.running = 0
+        self.running = self.strays = 0
         self.seconds_spent = 0.0
         self.seconds_per_job = 0.0
         self._required = {spec.name for spec in signature.required}

@@ -33,6 +33,10 @@ _PATIENCE_SECONDS = 0.01
 _SUSPICION_SECONDS = 0.5
 # No run counts for more, or one runaway would put its model last for minutes.
 _MOST_CHARGE_SECONDS = 1
+# A run that takes this long, and this many times the usual, may never end. It keeps its thread but
+# gives up its place, so that the model's other callers are served.
+_STRAY_SECONDS, _STRAY_FACTOR = 1, 20
+_STRAYS_PER_CORE = 3
 _DEFAULT_PRIORITY = 2
 
 
@@ -44,6 +48,7 @@ class _Run:
     rows: int
     spread: bool = False
     cancel: Cancel | None = None
+    watch: asyncio.TimerHandle | None = None
     started: float = field(default_factory=monotonic)
     ended: float = 0
     cpu_seconds: float = 0
@@ -68,6 +73,7 @@ class Scheduler:
         self._waking: set[Batcher] = set()
         self._runs: list[_Run] = []
         """Those on threads, oldest first."""
+        self._strays: set[_Run] = set()
         self._seconds_spent = 0.0
         self._due = False
         self._reminder: asyncio.TimerHandle | None = None
@@ -90,7 +96,7 @@ class Scheduler:
             queue.rows -= job.rows
             self._tidy(batcher, queue)
             return
-        for run in self._runs:
+        for run in (*self._runs, *self._strays):
             if run.cancel and job in run.jobs:
                 if any(other.done for other in run.jobs):
                     self._loop.call_later(_SUSPICION_SECONDS, run.cancel.request)
@@ -194,7 +200,7 @@ class Scheduler:
     def _start(self, batcher: Batcher) -> None:
         queue = min(batcher.queues.values(), key=_priority)
         run = self._take(batcher, queue, self._share(batcher, queue))
-        quiet = not self._waiting and len(self._runs) <= self._cores // 4
+        quiet = not (self._waiting or self._strays) and len(self._runs) <= self._cores // 4
         run.spread = quiet and (queue.lane.seconds_per_row or 0) * run.rows > _INLINE_SECONDS
         run.cancel = Cancel()
         self._seconds_spent = batcher.seconds_spent
@@ -202,6 +208,19 @@ class Scheduler:
         batcher.running += 1
         queue.lane.running_rows += run.rows
         self._threads.submit(self._run_on_thread, run)
+        if not batcher.info.steady and batcher.info.streams is None:
+            usual = batcher.seconds_per_job * len(run.jobs)
+            delay = max(_STRAY_SECONDS, _STRAY_FACTOR * usual)
+            run.watch = self._loop.call_later(delay, self._set_aside, run)
+
+    def _set_aside(self, run: _Run) -> None:
+        batcher = run.batcher
+        if batcher.strays < _STRAYS_PER_CORE * self._cores:
+            self._runs.remove(run)
+            self._strays.add(run)
+            batcher.running -= 1
+            batcher.strays += 1
+            self._start_runs()
 
     def _share(self, batcher: Batcher, queue: Queue) -> int:
         """The rows that one run should take."""
@@ -217,8 +236,15 @@ class Scheduler:
         self._loop.call_soon_threadsafe(self._finish, run)
 
     def _finish(self, run: _Run) -> None:
-        self._runs.remove(run)
-        run.batcher.running -= 1
+        if run.watch:
+            run.watch.cancel()
+            run.watch = None
+        if run in self._strays:
+            self._strays.remove(run)
+            run.batcher.strays -= 1
+        else:
+            self._runs.remove(run)
+            run.batcher.running -= 1
         run.batcher.seconds_spent += min(run.ended - run.started, _MOST_CHARGE_SECONDS)
         run.queue.lane.running_rows -= run.rows
         _learn(run)
@@ -280,7 +306,9 @@ def _learn(run: _Run) -> None:
     batcher, lane, info = run.batcher, run.queue.lane, run.batcher.info
     wall = run.ended - run.started
     latest = wall / len(run.jobs)
-    batcher.seconds_per_job = 0.875 * (batcher.seconds_per_job or latest) + 0.125 * latest
+    usual = batcher.seconds_per_job or latest
+    # One freak of a request must not make the queue look full for those that follow.
+    batcher.seconds_per_job = usual + (min(latest, 8 * usual) - usual) / 8
     # Waiting for the interpreter lock says nothing about the model, so CPU time is the better
     # measure. It sees nothing of a run on a GPU, in a child, or on a runtime's own threads.
     on_this_thread = info.steady and info.device == "cpu" and info.runtime == ort.NAME

@@ -1,0 +1,134 @@
+"""What is left for others while one client asks for far too much."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from benchmarks import arrivals, kiln, oip, wrk
+from benchmarks.machine import CORES, BenchmarkError
+from benchmarks.models import MLP
+from benchmarks.report import Table, at_least, at_most, figure
+from benchmarks.rounds import progress
+from benchmarks.suites import Plan
+
+FACTOR = 5
+USEFUL_GOAL = 0.9
+HEALTH_GOAL_MS = 100
+# The default --max-wait is 10 s of work, which takes 2.5 s to pile up.
+FILLING_SECONDS = 4
+# Slow enough that making the load takes little of the cores that it shares with the server.
+_SIDE = 1024
+_GRAPHS = {
+    "slow": f"""(float[1, 1] x) => (float[1, 1] y) {{
+        a = Mul(x, w)
+        b = MatMul(a, w)
+        c = MatMul(b, a)
+        y = ReduceMean(c)
+    }}""",
+    "sum": "(float[N] x) => (float[1] y) { y = ReduceSum(x) }",
+    "range": "(float x) => (float[N] y) { y = Range(zero, x, one) }",
+    "endless": """(int64 x) => (float y) {
+        y = Loop (x, "", one) <body = b (int64 i, bool c, float v) => (bool d, float w) {
+            d = Identity(c)
+            w = Neg(v)
+        }>
+    }""",
+}
+
+
+def endure(plan: Plan) -> Table:
+    with kiln.start() as ours:
+        url = ours.server.url
+        ours.upload(MLP.name, MLP.path.read_bytes())
+        for name, graph in _GRAPHS.items():
+            ours.upload(name, _model(graph))
+        ours.tree.settle()
+        slow = oip.encode(url, "slow", {"x": np.ones((1, 1), np.float32)}, "JSON")
+        tiny = oip.encode(url, MLP.name, MLP.feed(), "JSON")
+        # Each number takes 10.6 bytes.
+        numbers = np.random.default_rng(0).random(19_000_000, np.float32)
+        large_in = oip.encode(url, "sum", {"x": numbers}, "JSON")
+        large_out = oip.encode(url, "range", {"x": np.array(12.5e6, np.float32)}, "JSON")
+        endless = oip.encode(url, "endless", {"x": np.array(2**60)}, "JSON")
+        peak = wrk.load(slow, 4 * CORES, plan.seconds)["rate"]
+
+        loads: dict[str, Callable[[], str]] = {
+            f"{FACTOR} times the capacity of a slow model": lambda: _flood(slow, peak, plan),
+            "1,000 connections to the same tiny model": lambda: (
+                f"{figure(wrk.load(tiny, 1000, plan.seconds)['rate'])} requests/s"
+            ),
+            "endless loops on every core": lambda: _hold(endless, 4 * CORES, plan.seconds),
+            f"a JSON body of {len(large_in.body) / 1e6:.0f} MB": lambda: _timed(large_in),
+            "an output of 50 MB, as JSON": lambda: _timed(large_out),
+        }
+        rows, samples = [], {}
+        for name, load in loads.items():
+            with (
+                arrivals.probing(f"{url}/v2/health/live") as health,
+                arrivals.probing(tiny.url, tiny) as neighbour,
+            ):
+                result = load()
+            oip.check(url, MLP, "JSON")
+            samples[name] = [{"health_ms": max(health), "neighbour_ms": max(neighbour)}]
+            goal = at_most(max(health), HEALTH_GOAL_MS)
+            rows.append([name, result, figure(max(neighbour)), figure(max(health)), goal])
+            progress(f"  {', '.join(rows[-1])}")
+            ours.tree.settle()
+    columns = ["load", "result", "tiny model, worst ms", "health, worst ms", "goal"]
+    return Table("Overload", columns, rows, samples)
+
+
+def _flood(request: oip.Request, peak: float, plan: Plan) -> str:
+    rates = arrivals.offer(request, FACTOR * peak, FILLING_SECONDS, 2 * plan.seconds)
+    if rates.keys() != {200, 503}:
+        raise BenchmarkError(f"{request.url}: expected answers and refusals, got {rates}")
+    useful = rates[200] / peak
+    return (
+        f"{figure(rates[200])} answers/s and {figure(rates[503])} refusals/s; "
+        f"{figure(useful)} of the peak, {at_least(useful, USEFUL_GOAL)}"
+    )
+
+
+def _connect(request: oip.Request) -> HTTPConnection:
+    """httpx would copy a large body again and again, and hold up the probes as it did."""
+    url = urlsplit(request.url)
+    connection = HTTPConnection(url.netloc, timeout=120)
+    connection.request("POST", url.path, request.body, request.headers)
+    return connection
+
+
+def _hold(request: oip.Request, count: int, seconds: int) -> str:
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(_connect(request).close)
+        time.sleep(seconds)
+    return f"{count} requests, then dropped"
+
+
+def _timed(request: oip.Request) -> str:
+    start = time.perf_counter()
+    with _connect(request).getresponse() as response:
+        body = response.read()
+    if response.status != 200:
+        raise BenchmarkError(f"{request.url}: {response.status} {body[:500]!r}")
+    return f"answered in {figure(time.perf_counter() - start)} s"
+
+
+def _model(graph: str) -> bytes:
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]>\ng {graph}')
+    weights = {
+        "w": np.random.default_rng(0).random((_SIDE, _SIDE), np.float32),
+        "zero": np.array(0, np.float32),
+        "one": np.array(1, np.float32),
+    }
+    used = {name for node in model.graph.node for name in node.input}
+    model.graph.initializer.extend(
+        numpy_helper.from_array(array, name) for name, array in weights.items() if name in used
+    )
+    return bytes(model.SerializeToString())
