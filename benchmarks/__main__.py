@@ -32,8 +32,10 @@ from benchmarks.suites import (
     frameworks,
     graphs,
     lifecycle,
+    overload,
     real,
     tiny,
+    wide,
 )
 
 SUITES: dict[str, Callable[[Plan], Table]] = {
@@ -44,6 +46,8 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "torchscript": partial(frameworks.compare, frameworks.TORCHSCRIPT),
     "savedmodel": partial(frameworks.compare, frameworks.SAVEDMODEL),
     "clients": clients.compare,
+    "wide": wide.sweep,
+    "overload": overload.endure,
     "graphs": graphs.times,
     "cluster": cluster.compare,
     "lifecycle": lifecycle.costs,

@@ -37,7 +37,9 @@ async def _offer(request: Request, rate: float, warm: float, seconds: float) -> 
     start = time.monotonic()
 
     async def ask() -> None:
-        reader, writer = idle.pop() if idle else await asyncio.open_connection(url.hostname, url.port)
+        reader, writer = (
+            idle.pop() if idle else await asyncio.open_connection(url.hostname, url.port)
+        )
         writers.add(writer)
         writer.write(data)
         head = await reader.readuntil(b"\r\n\r\n")

@@ -49,9 +49,9 @@ class Tree:
 
     def cpu_share(self, seconds: float) -> float:
         """The cores that the tree uses over the next `seconds`."""
-        before = self._cpu_seconds()
+        before = self.cpu_seconds()
         time.sleep(seconds)
-        return max(0, self._cpu_seconds() - before) / seconds
+        return max(0, self.cpu_seconds() - before) / seconds
 
     def settle(self) -> None:
         """Waits for background work to end, but not for a tree that never rests."""
@@ -59,7 +59,7 @@ class Tree:
             if self.cpu_share(0.5) < 0.05:
                 return
 
-    def _cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> float:
         total = 0.0
         for member in self.members():
             with suppress(psutil.NoSuchProcess):

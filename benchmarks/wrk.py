@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -10,14 +11,15 @@ from benchmarks.oip import Request
 from benchmarks.rounds import Sample
 
 
-def load(request: Request, connections: int, seconds: int) -> Sample:
+def load(request: Request, connections: int, seconds: int, paths: Sequence[str] = ()) -> Sample:
+    """Any `paths` stand in for that of the request, in turn."""
     threads = min(connections, max(1, CORES // 4))
     command = ["wrk", f"-t{threads}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s"]
     command += ["-s", str(Path(__file__).with_suffix(".lua"))]
     command += [f"-H{name}: {value}" for name, value in request.headers.items()]
     with NamedTemporaryFile() as body:
         Path(body.name).write_bytes(request.body)
-        command += [request.url, "--", body.name]
+        command += [request.url, "--", body.name, *paths]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode:
         raise BenchmarkError(f"{request.url}: wrk failed: {run.stderr or run.stdout}")

@@ -25,12 +25,12 @@ FILLING_SECONDS = 4
 # Slow enough that making the load takes little of the cores that it shares with the server.
 _SIDE = 1024
 _GRAPHS = {
-    "slow": f"""(float[1, 1] x) => (float[1, 1] y) {{
+    "slow": """(float[1, 1] x) => (float[1, 1] y) {
         a = Mul(x, w)
         b = MatMul(a, w)
         c = MatMul(b, a)
         y = ReduceMean(c)
-    }}""",
+    }""",
     "sum": "(float[N] x) => (float[1] y) { y = ReduceSum(x) }",
     "range": "(float x) => (float[N] y) { y = Range(zero, x, one) }",
     "endless": """(int64 x) => (float y) {

@@ -12,7 +12,7 @@ from benchmarks.server import Server
 from benchmarks.suites import Plan
 
 # "triton" is Triton with its C++ ONNX Runtime backend, which can only be given by URL.
-RATE_GOALS = {"triton": 1.5}
+RATE_GOALS = {"triton": 2}
 LATENCY_GOALS = {"asgi": 1}
 
 

@@ -22,14 +22,16 @@ COUNTING_GOAL_PERCENT = 5
 
 
 def sweep(plan: Plan) -> Table:
-    with kiln.start() as ours, kiln.start("--workers", "2") as pair:
+    with kiln.start() as ours, kiln.start({"TENSORKILN_WORKERS": "2"}) as pair:
         names = [f"{MLP.name}{number}" for number in range(MODELS)]
         for number, name in enumerate(names):
             ours.upload(name, _variant(number))
         for server in (ours, pair):
             server.upload(MLP.name, MLP.path.read_bytes())
             server.tree.settle()
-        json, binary = (oip.encode(ours.server.url, MLP.name, MLP.feed(), e) for e in ("JSON", "binary"))
+        json, binary = (
+            oip.encode(ours.server.url, MLP.name, MLP.feed(), e) for e in ("JSON", "binary")
+        )
         # A timeout keeps a request off the express, as an id of its own does.
         timed = orjson.dumps(orjson.loads(json.body) | {"parameters": {"timeout": 30_000_000}})
         turn = partial(_turn, ours, max(1, plan.seconds // 3))
@@ -77,7 +79,9 @@ def _turn(
 
 def _totals(ours: kiln.Kiln) -> tuple[float, int, int]:
     stats = oip.http.get(f"{ours.server.url}/v2/models/stats").json()["model_stats"]
-    rows, runs = (sum(each[key] for each in stats) for key in ("inference_count", "execution_count"))
+    rows, runs = (
+        sum(each[key] for each in stats) for key in ("inference_count", "execution_count")
+    )
     return ours.tree.cpu_seconds(), rows, runs
 
 
