@@ -43,6 +43,9 @@ def failed(
     if version.extra is not None:
         _settle_extra(connection, version, state="failed", error=problem.model_dump())
         return
+    if version.format is not None:
+        # It has compiled, and waits only for its other signatures: this was a rebuild.
+        return
     _update(
         connection,
         version,
