@@ -7,7 +7,8 @@ import pytest
 from tensorkiln.errors import Conflict, NotFound
 from tensorkiln.repository import watcher
 from tensorkiln.repository.watcher import Watcher
-from tests.test_repository import write
+from tensorkiln.store import schema
+from tests.folders import write
 from tests.test_store import HERE, NO, at_once, publish, sha, site, store, upload
 
 __all__ = ["site", "store"]
@@ -39,7 +40,7 @@ class Folder:
         self.watcher = Watcher(self.store, self.root, LIMIT)
         self.watcher.load()
 
-    def wait(self, seconds=3 * watcher.GRACE_SECONDS, *, compiling=True):
+    def wait(self, seconds=watcher.GRACE_SECONDS + 2, *, compiling=True):
         for _ in range(int(seconds)):
             self.watcher.look()
             self.clock.sleep(1)
@@ -196,6 +197,26 @@ def test_the_folder_takes_no_name_from_uploads_until_they_are_deleted(folder):
     folder.store.catalog.delete("m", None)
     folder.wait()
     assert (folder.ready(), folder.notes()) == ({2: "a"}, "")
+
+
+@embedded
+def test_a_name_from_format_1_goes_to_the_folder_only_if_no_upload_joined_it(folder):
+    folder.put({"m.onnx": "a", "mixed.onnx": "b"})
+    # Format 1 knew no owners, and took uploads under any name.
+    forget = schema.models.update().values(owner=None)
+    with folder.store.database.write() as connection:
+        connection.execute(forget)
+    upload(folder.store, "mixed", b"uploaded")
+    with folder.store.database.write() as connection:
+        connection.execute(forget)
+        connection.execute(schema.versions.update().values(stamp=None))
+    folder.restart()
+    folder.wait()
+    assert (folder.ready(), folder.ready("mixed")) == ({1: "a"}, {1: "b", 2: "uploaded"})
+    assert (folder.notes(), "belongs to uploads" in folder.notes("mixed")) == ("", True)
+    with pytest.raises(Conflict):
+        upload(folder.store, "m")
+    assert upload(folder.store, "mixed").number == 3
 
 
 @embedded

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from tests.data import CORPUS, needs_data
+from tests.folders import write
 from tests.networks import model, scale
 from tests.server import Server, wait_for
 from tests.torch_models import scripted
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
 ONE = {"x": np.float32([1])}
 
@@ -43,14 +46,6 @@ output [
 class AddSub(torch.nn.Module):
     def forward(self, left, right):
         return left + right, left - right
-
-
-def write(root, files):
-    for name, content in files.items():
-        path = root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        content = content.SerializeToString() if hasattr(content, "graph") else content
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @pytest.fixture(scope="module")

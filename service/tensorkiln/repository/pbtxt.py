@@ -17,7 +17,10 @@ def parse(text: str) -> Message:
     try:
         return _message(Tokenizer(text.splitlines()), None, 0)
     except ParseError as error:
-        raise InvalidModel(f"it cannot be read at {str(error)[:300]}") from None
+        # The message quotes the line between the place and the cause, and a line may be long.
+        text = str(error)
+        short = text if len(text) < 300 else f"{text[:150]} ... {text[-150:]}"
+        raise InvalidModel(f"it cannot be read at {short}") from None
 
 
 def _message(tokens: Tokenizer, closer: str | None, depth: int) -> Message:
