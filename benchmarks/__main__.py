@@ -26,6 +26,7 @@ from benchmarks.rounds import progress
 from benchmarks.server import Server
 from benchmarks.suites import (
     Plan,
+    catalog,
     clients,
     cluster,
     faults,
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "graphs": graphs.times,
     "cluster": cluster.compare,
     "lifecycle": lifecycle.costs,
+    "catalog": catalog.growth,
     "faults": faults.costs,
 }
 

@@ -24,6 +24,7 @@ NAME = "tensorkiln"
 class Kiln:
     port: int
     tree: Tree
+    data: Path
 
     @property
     def server(self) -> Server:
@@ -60,4 +61,4 @@ def start(env: Mapping[str, str] | None = None) -> Iterator[Kiln]:
     with TemporaryDirectory(prefix="data-", dir=CACHE) as data:
         command = [str(program), "serve", "--port", str(port), "--data-dir", data]
         with launch(NAME, command, env or {}, lambda: http.get(ready)) as tree:
-            yield Kiln(port, tree)
+            yield Kiln(port, tree, Path(data))

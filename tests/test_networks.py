@@ -142,7 +142,7 @@ def test_minilm_through_the_stock_triton_client(server, minilm):
             client.infer(served.name, tensors[:1])
 
 
-def test_examples_load_at_start_and_a_restart_undoes_no_upload(start):
+def test_examples_load_at_start_and_a_restart_imports_nothing_again(start):
     server = start("--models", EXAMPLES)
 
     def answer(name):
@@ -151,9 +151,9 @@ def test_examples_load_at_start_and_a_restart_undoes_no_upload(start):
 
     assert answer("digits")["outputs"][0]["data"] == [7]
     assert answer("fahrenheit")["outputs"][0]["data"] == [-40, 32, 212]
-    server.serve(mlp(), "digits")
+    assert server.upload(mlp(), "digits").status_code == 409
     server.stop()
-    assert start("--models", EXAMPLES).model("digits").metadata()["versions"] == ["1", "2"]
+    assert start("--models", EXAMPLES).model("digits").metadata()["versions"] == ["1"]
 
 
 def test_a_broken_file_in_the_models_folder_does_not_stop_the_rest(start, tmp_path):

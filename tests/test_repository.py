@@ -11,9 +11,9 @@ from tests.data import CORPUS, needs_data
 from tests.folders import write
 from tests.networks import model, scale
 from tests.server import Server, wait_for
-from tests.torch_models import scripted
+from tests.torch_models import own_warnings, scripted
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+pytestmark = own_warnings
 
 ONE = {"x": np.float32([1])}
 
