@@ -53,7 +53,7 @@ def _crash() -> Sample:
 
 
 def _turns() -> Sample:
-    with kiln.start("--memory-budget", "1") as ours:
+    with kiln.start({"TENSORKILN_MEMORY_BUDGET": "1"}) as ours:
         for seed in range(2):
             weights = np.random.default_rng(seed).standard_normal((WIDTH, WIDTH), np.float32)
             network = networks.Network({"w": weights})

@@ -1,7 +1,7 @@
 """Keeps the loaded engines within a budget, by unloading the one that was used longest ago.
 
-Engines that do not fit together take turns. A turn lasts at least as long as the load took, so
-that no more than half of the time goes on loading.
+Engines that do not fit together take turns. One that is kept busy stays for as long as its load
+took, so that no more than half of the time goes on loading.
 """
 
 import threading

@@ -24,6 +24,8 @@ _OVERHEAD = 512 << 10
 # Growth past this many times the files' size is taken to be the doing of other threads.
 _MOST_GROWTH = 4
 _SHORTEST_TURN_SECONDS = 0.05
+# A turn that is not used for this long is over.
+_IDLE_SECONDS = 0.01
 # How long an engine that has just been loaded waits for the requests that it was loaded for.
 _FIRST_RUN_SECONDS = 0.5
 _POLL_SECONDS = 0.002
@@ -109,8 +111,11 @@ class Resident:
         return self._watchdog.is_running(self)
 
     def has_had_its_turn(self) -> bool:
-        wait = 0 if self.used_at > self._loaded_at else _FIRST_RUN_SECONDS
-        return self.loaded and time.monotonic() > self._turn_ends + wait
+        now = time.monotonic()
+        if self.used_at == self._loaded_at:
+            return self.loaded and now > self._loaded_at + _FIRST_RUN_SECONDS
+        idle = now > self.used_at + _IDLE_SECONDS and not self.in_use()
+        return self.loaded and (idle or now > self._turn_ends)
 
     def unload(self) -> None:
         engine = ref(self._engine)
