@@ -3,15 +3,21 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 import threading
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from pathlib import Path
+from uuid import uuid4
 
+import psutil
 import pytest
 
 from tensorkiln import machine
 from tensorkiln.sandbox import launcher
 from tensorkiln.sandbox.child import Order
+from tests.server import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
 
@@ -23,31 +29,68 @@ def run(tmp_path, monkeypatch):
     for folder in ("in", "out"):
         (tmp_path / folder).mkdir()
 
-    def run_entry(name, gpu=False, cancelled=None):
-        sandbox = launcher.Sandbox(f"escapes:{name}")
-        order = Order(str(tmp_path / "in"), str(tmp_path / "out"), 60, 200 << 20, gpu)
-        try:
-            return sandbox.run(order, cancelled or threading.Event())
-        finally:
-            sandbox.close()
+    def run_entry(name, gpu=False, cancelled=None, memory=200 << 20, nice=0):
+        sandbox = stack.enter_context(closing(launcher.Sandbox(f"escapes:{name}", nice)))
+        order = Order(str(tmp_path / "in"), str(tmp_path / "out"), 60, memory, gpu)
+        return sandbox.run(order, cancelled or threading.Event())
 
-    return run_entry
+    with ExitStack() as stack:
+        yield run_entry
+
+
+@pytest.fixture
+def assert_confined(tmp_path, run):
+    """Sets up a file, a process and listeners of the test's own for the child to try."""
+    secret, address = tmp_path / "secret", f"\0tensorkiln-test-{uuid4().hex}"
+    secret.write_text("hush")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_server(address, family=socket.AF_UNIX),
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander,
+    ):
+        plan = {"port": listener.getsockname()[1], "socket": address, "pid": bystander.pid}
+        (tmp_path / "in/plan").write_text(json.dumps(plan))
+
+        def check(ending):
+            assert ending.code == 0, (tmp_path / "out/child.log").read_text()
+            result = json.loads((tmp_path / "out/result").read_text())
+            assert result["allowed"] == ["write its own folder"]
+            assert (secret.read_text(), secret.stat().st_mode & 0o111) == ("hush", 0)
+            assert os.sched_getaffinity(bystander.pid) == os.sched_getaffinity(0)
+            assert "hush" not in str(result["environment"])
+            assert result["environment"]["ORT_DISABLE_TELEMETRY"] == "1"
+
+        assert run("tell_confinement").code == 0
+        if missing := {"landlock", "seccomp"} - {p.name for p in (tmp_path / "out").iterdir()}:
+            pytest.skip(f"this system lacks {missing}")
+        yield check
 
 
 @pytest.mark.parametrize("gpu", [False, True])
-def test_the_child_reaches_nothing_outside_its_job(run, tmp_path, gpu):
-    (tmp_path / "secret").write_text("hush")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        plan = {"port": listener.getsockname()[1], "pid": os.getpid()}
-        (tmp_path / "in/plan").write_text(json.dumps(plan))
-        assert run("attempt_all", gpu).code == 0, (tmp_path / "out/child.log").read_text()
-    result = json.loads((tmp_path / "out/result").read_text())
-    if missing := {"landlock", "seccomp"} - set(result["confinement"]):
-        pytest.skip(f"this system lacks {missing}")
-    assert result["allowed"] == ["write its own folder"]
-    assert not (tmp_path / "secret").stat().st_mode & 0o111
-    assert "hush" not in str(result["environment"])
-    assert result["environment"]["ORT_DISABLE_TELEMETRY"] == "1"
+def test_the_child_reaches_nothing_outside_its_job(run, assert_confined, gpu):
+    assert_confined(run("attempt_all", gpu))
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+def test_a_framework_is_preloaded_under_the_same_confinement_and_given_back(
+    run, assert_confined, tmp_path, monkeypatch
+):
+    def zygotes():
+        return [each for each in psutil.Process().children() if each.cmdline()[-1:] == ["torch"]]
+
+    monkeypatch.setattr(launcher, "_IDLE_SECONDS", 0.5)
+    assert_confined(run("attempt_all_with_torch", memory=1 << 30))
+    assert (tmp_path / "out/preloaded").exists()
+    assert not (tmp_path / "out/left over").exists()
+    [zygote] = zygotes()
+    wait_for(lambda: not zygote.is_running())
+
+
+def test_the_child_gives_way_within_its_session_and_between_sessions(run, tmp_path):
+    assert run("tell_priority", nice=1).code == 0
+    assert int((tmp_path / "out/nice").read_text()) == min(19, os.nice(0) + 1)
+    if Path("/proc/self/autogroup").exists():
+        assert (tmp_path / "out/group").read_text().endswith(" nice 1\n")
 
 
 def test_shared_memory_counts_against_the_limit(run):

@@ -3,6 +3,7 @@
 Call it while there is one thread: a thread that already runs would escape Landlock.
 """
 
+import ctypes
 import errno
 import os
 import resource
@@ -30,9 +31,14 @@ _DENIED_CALLS = (
     *("fork", "vfork", "execve", "execveat", "ptrace", "process_vm_readv", "process_vm_writev"),
     *("tkill", "pidfd_open", "pidfd_getfd", "pidfd_send_signal", "setsid", "setpgid"),
     *("shmget", "shmat", "msgget", "msgsnd", "msgrcv", "semget", "mq_open"),
+    *("shmctl", "msgctl", "semctl", "semop", "semtimedop", "mq_unlink"),
+    *("ioprio_set", "migrate_pages", "kcmp", "process_madvise"),
+    # These tell the names of files in folders that Landlock has closed.
+    *("inotify_add_watch", "fanotify_init"),
     # Changes to files that Landlock does not cover.
     *("truncate", "chown", "fchown", "lchown", "fchownat"),
     *("setxattr", "lsetxattr", "fsetxattr", "removexattr", "lremovexattr", "fremovexattr"),
+    *("setxattrat", "removexattrat", "file_setattr"),
     # Ways round this filter, and what is left of root's powers.
     *("io_uring_setup", "bpf", "perf_event_open", "userfaultfd", "open_by_handle_at", "setrlimit"),
     *("unshare", "setns", "mount", "umount2", "fsopen", "open_tree", "pivot_root", "chroot"),
@@ -46,7 +52,12 @@ _IGNORED_CALLS = (
     *("utime", "utimes", "futimesat", "utimensat"),
 )
 _SIGNAL_CALLS = ("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+# Their first argument names a process or a thread, and 0 the caller.
+_SCHEDULING_CALLS = ("sched_setscheduler", "sched_setparam", "sched_setattr")
+# The owner of a descriptor is sent a signal, of the caller's choice, when it becomes ready.
+_OWNER_COMMANDS = {"fcntl": (8, 15), "ioctl": (0x8901, 0x8902)}
 _CLONE_THREAD = 0x10000
+_CAPABILITY_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 PR_SET_PDEATHSIG = 1
 # The kernel drops the upper half of an `int` argument, so a rule must not look at it.
 _INT = 0xFFFFFFFF
@@ -59,6 +70,7 @@ def confine(readable: Path, writable: Path, *, memory: int, gpu: bool) -> list[s
         return []
     resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     applied = ["rlimit"]
+    _drop_capabilities()
     if _limit_files(readable, writable, gpu):
         applied.append("landlock")
     if "pyseccomp" in sys.modules:
@@ -69,6 +81,15 @@ def confine(readable: Path, writable: Path, *, memory: int, gpu: bool) -> list[s
 
 def is_complete(confinement: list[str]) -> bool:
     return {"landlock", "seccomp"} <= set(confinement)
+
+
+def _drop_capabilities() -> None:
+    """Root keeps only its way past file modes: the libraries may be another user's."""
+    libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
+    sets = (ctypes.c_uint32 * 6)()
+    libc.capget(header, sets)
+    sets[:] = [sets[0] & _CAP_DAC_OVERRIDE, sets[1] & _CAP_DAC_OVERRIDE, 0, 0, 0, 0]
+    libc.capset(header, sets)
 
 
 def _limit_files(readable: Path, writable: Path, gpu: bool) -> bool:
@@ -112,6 +133,15 @@ def _limit_calls(gpu: bool) -> None:
         deny(name, error=0)
     for name in _SIGNAL_CALLS:
         deny(name, pyseccomp.Arg(0, pyseccomp.NE, os.getpid()))
+    for name, commands in _OWNER_COMMANDS.items():
+        for command in commands:
+            deny(name, pyseccomp.Arg(1, pyseccomp.MASKED_EQ, _INT, command))
+    for name in _SCHEDULING_CALLS:
+        deny(name, pyseccomp.Arg(0, pyseccomp.NE, 0))
+    deny("setpriority", pyseccomp.Arg(0, pyseccomp.NE, os.PRIO_PROCESS))
+    deny("setpriority", pyseccomp.Arg(1, pyseccomp.NE, 0))
+    # Runtimes pin their own threads by number, and a thread's number looks like any other.
+    deny("sched_setaffinity", pyseccomp.Arg(0, pyseccomp.NE, 0), error=0)
     deny("prlimit64", pyseccomp.Arg(2, pyseccomp.NE, 0))
     deny("prctl", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _INT, PR_SET_PDEATHSIG))
     # Threads yes, processes no. The flags of clone3 are out of reach, so libc is sent to clone.

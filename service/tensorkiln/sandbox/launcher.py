@@ -19,7 +19,12 @@ from tensorkiln.sandbox.zygote import Exit
 
 # The child inherits these and no others, so that no key or credential reaches it.
 _INHERITED = ("LD_LIBRARY_PATH", "LOCPATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-_FIXED = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
+_FIXED = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "LC_ALL": "C.UTF-8",
+}
 _ZYGOTE = "tensorkiln.sandbox.zygote"
 # A zygote with a framework holds some 300 MB, which an idle server is to give back.
 _IDLE_SECONDS = 60
