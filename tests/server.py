@@ -33,6 +33,8 @@ class Command:
         self.data_dir = folder / "data"
         self._log = folder / f"{command}-{next(_serial)}.log"
         own = {k: v for k, v in os.environ.items() if not k.startswith("TENSORKILN_")}
+        # At its usual priority a compile would wait for every other test on the machine.
+        own["TENSORKILN_COMPILE_NICE"] = "0"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [

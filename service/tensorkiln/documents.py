@@ -117,6 +117,15 @@ def _no_repeats(names: list[str]) -> None:
             raise ValueError(f"{name!r} is given twice")
 
 
+class UploadLimits(BaseModel, frozen=True):
+    """The operator's limits on what only a confined child may look at."""
+
+    unpacked: int
+    files: int
+    nodes: int
+    nesting: int
+
+
 class Part(BaseModel, frozen=True):
     """One uploaded file."""
 

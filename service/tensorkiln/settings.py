@@ -49,11 +49,22 @@ class WorkerSettings(BaseSettings):
     cache_size: ByteSize = Field(
         ByteSize(10 << 30), description="most to keep of --blob-url's files"
     )
-    max_upload: ByteSize = Field(ByteSize(8 << 30), description="largest upload, also unpacked")
+    max_upload: ByteSize = Field(ByteSize(8 << 30), description="largest upload")
+    max_unpacked: ByteSize | None = Field(
+        None, description="most that an archive may expand to (default: --max-upload)"
+    )
+    max_files: int = Field(100_000, ge=1, description="most entries in an archive")
+    max_nodes: int = Field(500_000, ge=1, description="most nodes in a graph")
+    max_nesting: int = Field(
+        64, ge=0, le=200, description="deepest nesting of branches, loops and functions"
+    )
     compile_timeout: float = Field(900, gt=0, description="seconds that one compile may take")
     compile_memory: ByteSize = Field(
         default_factory=lambda: ByteSize(machine.memory_bytes() * 3 // 4),
         description="memory that one compile may take (default: 3/4 of the machine's)",
+    )
+    compile_nice: int = Field(
+        0, ge=0, le=19, description="how far compiling gives way to serving, from 0 to 19"
     )
     allow_unconfined: bool = Field(
         False, description="open TensorFlow and PyTorch uploads even where they cannot be confined"

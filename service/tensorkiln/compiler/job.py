@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from tensorkiln.documents import Build, Device, Options, Part, Portable, Problem
+from tensorkiln.documents import Build, Device, Options, Part, Portable, Problem, UploadLimits
 from tensorkiln.report import Report
 
 ENTRY = "tensorkiln.compiler.entry:main"
@@ -29,7 +29,7 @@ class Task(BaseModel):
     options: Options
     device: Device
     cores: int
-    expansion_limit: int
+    limits: UploadLimits
     allow_unconfined: bool
     crashed: list[str] = []
     """The stage at which each earlier child died. This one does without that much."""

@@ -90,7 +90,7 @@ class Compilation:
         task = self._task
         with self._stage("import"):
             unpacked = self._folder / "unpacked"
-            found, open_original = detect(self._parts("model"), unpacked, task.expansion_limit)
+            found, open_original = detect(self._parts("model"), unpacked, task.limits)
             self.format = found.format
             checkpoint = next(iter(self._parts("checkpoint").values()), None)
             may_run_programs = task.allow_unconfined or is_complete(self.report.confinement)

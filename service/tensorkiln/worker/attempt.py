@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorkiln.compiler import job as contract
 from tensorkiln.compiler.job import Outcome, Task
-from tensorkiln.documents import MODEL_FILE, Build, Portable, Problem
+from tensorkiln.documents import MODEL_FILE, Build, Portable, Problem, UploadLimits
 from tensorkiln.errors import CompileLimit, FormatNotInstalled, InvalidModel, StorageFull
 from tensorkiln.runtimes.target import Target
 from tensorkiln.sandbox.child import LOG_FILE, Order
@@ -74,7 +74,7 @@ class Attempt:
             options=version.options,
             device=self._target.device_for(version.options),
             cores=self._target.cores,
-            expansion_limit=self._settings.max_upload,
+            limits=_limits_of(self._settings),
             allow_unconfined=self._settings.allow_unconfined,
         )
 
@@ -164,6 +164,15 @@ class Attempt:
 
 def log_failure(job: Job, problem: Problem) -> None:
     log.warning("%s version %s failed: %r", job.version.name, job.version.number, problem.error)
+
+
+def _limits_of(settings: WorkerSettings) -> UploadLimits:
+    return UploadLimits(
+        unpacked=settings.max_unpacked or settings.max_upload,
+        files=settings.max_files,
+        nodes=settings.max_nodes,
+        nesting=settings.max_nesting,
+    )
 
 
 def _blame_the_disk(folder: Path, said: str) -> None:

@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, settings: WorkerSettings, *, replica: bool) -> None:
         self._settings = settings
         # A replica seldom builds, so it keeps no compiler in memory.
-        self._sandbox = None if replica else Sandbox(ENTRY)
+        self._sandbox = None if replica else Sandbox(ENTRY, settings.compile_nice)
         self._store = Store(settings)
         self._target = Target.here()
         self._claimant = Claimant(self._target.id, bool(self._target.gpu.model), replica)
@@ -100,7 +100,7 @@ class Worker:
             sandbox = self._sandbox
             # Breaking off a job restarts its sandbox, which the upload that it made way for needs.
             if sandbox is None or job.thorough:
-                sandbox = stack.enter_context(closing(Sandbox(ENTRY)))
+                sandbox = stack.enter_context(closing(Sandbox(ENTRY, self._settings.compile_nice)))
             Attempt(self._settings, self._store, self._target, sandbox, job, lease).run()
 
     def _offer_gpu(self) -> NoReturn:

@@ -2,12 +2,11 @@
 
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from tensorkiln.errors import CompileError, UnknownFormat, UnsafeModel
-from tensorkiln.formats.unpack import head_of
+from tensorkiln.formats.unpack import DAMAGE, head_of
 
 Kind: TypeAlias = Literal["script", "ir", "program", "weights", "module", "compiled"]
 
@@ -37,7 +36,7 @@ def kind_of(path: Path) -> Kind | None:
         with zipfile.ZipFile(path) as archive:
             return _archived(archive)
     # Unpacking reports the damage.
-    except (zipfile.BadZipFile, EOFError, zlib.error, RuntimeError):
+    except DAMAGE:
         return None
 
 
