@@ -21,11 +21,7 @@ function reference({ info, paths, components }) {
   );
   const groups = Map.groupBy(operations, ({ tags }) => tags?.[0] ?? "other");
   const sections = [...groups].map(([tag, members]) => [tag, members.map(operationView)]);
-  // FastAPI lists its own form of error, which this server never sends.
-  const schemas = Object.entries(components.schemas).filter(
-    ([name]) => !name.endsWith("ValidationError"),
-  );
-  sections.push(["schemas", schemas.map(schemaView)]);
+  sections.push(["schemas", Object.entries(components.schemas).map(schemaView)]);
   fill(
     contents,
     sections.map(([tag]) => h("a", { href: `#${tag}` }, sentence(tag))),
@@ -42,6 +38,7 @@ function reference({ info, paths, components }) {
         'Keys travel as `Authorization: Bearer KEY`. Every error is `{"error": "…", "code": "…"}`.',
       ),
     ),
+    note(prose(info.description)),
     sections.map(([tag, views]) => h("section.group", { id: tag }, h("h2", sentence(tag)), views)),
   ];
 }

@@ -41,22 +41,16 @@ function replies({ responses }) {
 }
 
 function form({ method, path, parameters = [], requestBody }) {
-  // Taken from the path itself, because routes that share a handler do not declare `version`.
-  const inPath = [...path.matchAll(PLACEHOLDER)].map(([, name]) => ({
-    name,
-    in: "path",
-    required: true,
-    schema: {},
-  }));
-  const fields = parameterFields([...inPath, ...parameters.filter((each) => each.in === "query")]);
+  const fields = parameterFields(parameters);
   const body = requestBody && bodyControl(requestBody.content["application/json"]);
+  const example = requestBody?.content["application/octet-stream"]?.example;
   const reply = h(".stack.reply");
 
   function onsubmit(event) {
     event.preventDefault();
     const filled = path.replace(PLACEHOLDER, (_, name) => encodeURIComponent(fields.path()[name]));
     const content = body?.files
-      ? body.files[0]
+      ? (body.files[0] ?? example)
       : body && new Blob([body.value], { type: "application/json" });
     showReply(reply, `.${filled}?${fields.query()}`, { method, body: content });
   }
@@ -66,13 +60,13 @@ function form({ method, path, parameters = [], requestBody }) {
     "form.stack",
     { onsubmit },
     fields.element,
-    body && field("body", body),
+    body && field("body", body, example && "With no file, an example is sent."),
     h(".row", sending),
     reply,
   );
 }
 
 function bodyControl(json) {
-  if (!json) return h("input", { type: "file", required: true });
+  if (!json) return h("input", { type: "file" });
   return h("textarea.editor", { spellcheck: "false" }, pretty(JSON.stringify(json.example ?? {})));
 }

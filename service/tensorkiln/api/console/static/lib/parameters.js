@@ -33,5 +33,6 @@ function controlFor({ schema, required }) {
   }
   if (schema.type === "array")
     return h("textarea", { rows: 2, placeholder: "one a line", spellcheck: "false" });
-  return h("input", { required, placeholder: schema.default, spellcheck: "false" });
+  const value = required && schema.examples?.[0];
+  return h("input", { required, value, placeholder: schema.default, spellcheck: "false" });
 }

@@ -49,6 +49,7 @@ const engineCard = (engine) =>
       ["Not compiled", engine.fallback_reason && sentence(engine.fallback_reason)],
       ["Runs in", engine.confined ? "A confined child" : "The API process"],
       ["Device", `${engine.device} (${engine.provider})`],
+      ["CUDA graphs", engine.cuda_graphs && "On"],
       ["Precision", engine.precision],
       ["Optimization", engine.optimization],
       ["Batching", `${engine.batching ? "On" : "Off"}: ${engine.batching_reason}`],

@@ -1,7 +1,7 @@
 // What the compiler did, how long it took, and the evidence that the engine is right.
 
 import { h } from "../lib/dom.js";
-import { bytes, count, duration, number, percent, sentence } from "../lib/format.js";
+import { bytes, count, duration, NOTHING, number, percent, sentence } from "../lib/format.js";
 import { badge, bar, card, code, empty, facts, figure, note, table } from "../lib/widgets.js";
 import { STAGES } from "./progress.js";
 
@@ -26,6 +26,8 @@ export function reportTab({ report, engine, options }) {
           h("small", "before and after optimization"),
         ),
       verification && errorFigure(verification),
+      verification?.agreement != null &&
+        figure("Top-1 agreement", percent(verification.agreement), h("small", "with the original")),
       engine && figure("Batching", engine.batching ? "On" : "Off"),
     ),
     candidates.length > 0 && candidatesCard(candidates, options.tolerance),
@@ -107,13 +109,17 @@ const profileCard = ({ inputs, seconds, ops }) =>
 
 function candidatesCard(candidates, tolerance) {
   const fastest = Math.max(...candidates.map((each) => each.items_per_second ?? 0));
+  const known = (key) => candidates.some((each) => each[key] != null);
   const columns = {
     Engine: ({ name }) => name,
     Runtime: ({ runtime, precision }) => `${runtime} · ${precision}`,
     Speed: (each) => each.items_per_second && bar(each.items_per_second / fastest),
     "#Items/s": (each) => number(each.items_per_second),
+    ...(known("latency_ms") && {
+      "#Latency": ({ latency_ms: ms }) => (ms ? duration(ms / 1000) : NOTHING),
+    }),
     "#Error": ({ error }) => number(error),
-    ...(candidates.some(({ agreement }) => agreement != null) && {
+    ...(known("agreement") && {
       "#Top-1 agreement": ({ agreement }) => percent(agreement),
     }),
     Outcome: ({ chosen, rejected }) =>
