@@ -144,6 +144,9 @@ def test_unload_deletes_nothing_and_load_takes_in_new_files(server, root):
 
     write(root, {"late/7/model.onnx": scale(7)})
     server.http.post("/v2/repository/models/late/load").raise_for_status()
+    write(root, {"late/7/model.onnx": scale(8)})
+    response = server.http.post("/v2/repository/models/late/load")
+    assert (response.status_code, "files have changed" in response.json()["error"]) == (409, True)
     assert server.model("late").infer(ONE)["y"] == [7]
 
 

@@ -77,7 +77,8 @@ def _follow_models(settings: Settings) -> list[tuple[str, int]]:
     if settings.models is None:
         return []
     watcher = Watcher(Store(settings), settings.models, settings.max_upload)
-    starting = watcher.load()
+    watcher.load()
+    starting = watcher.versions()
     threading.Thread(target=watcher.run, daemon=True).start()
     return starting
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from tensorkiln.api.context import Services
-from tensorkiln.errors import CompileError, InvalidModel, StorageFull
+from tensorkiln.errors import CompileError, Conflict, InvalidModel, StorageFull
 from tensorkiln.repository.inline import import_files
 from tensorkiln.repository.watcher import Watcher
 from tensorkiln.store.routing import DEFAULT_ALIAS
@@ -12,9 +12,11 @@ from tensorkiln.store.routing import DEFAULT_ALIAS
 
 async def load(services: Services, name: str) -> None:
     """Take in what the folder now holds of the model, undo an unload, and wait until it is warm."""
-    store, settings = services.store, services.settings
+    store, settings, refusal = services.store, services.settings, None
     if folder := settings.models:
-        await asyncio.to_thread(Watcher(store, folder, settings.max_upload, only=name).load)
+        watcher = Watcher(store, folder, settings.max_upload, only=name)
+        await asyncio.to_thread(watcher.load)
+        refusal = watcher.refusal(name)
     await asyncio.to_thread(store.catalog.set_unloaded, name, False)
     routing = await asyncio.to_thread(store.catalog.routing, name)
     awaited = [
@@ -25,6 +27,9 @@ async def load(services: Services, name: str) -> None:
     routing = await asyncio.to_thread(store.catalog.routing, name)
     has_default = routing.promoted or DEFAULT_ALIAS in routing.aliases
     await _await_warm(services, name, routing.leader(None) if has_default else max(routing.states))
+    if refusal and routing.owner == "folder":
+        # Whoever asks for a load takes success to mean that the files as they are now answer.
+        raise Conflict(f"model {name!r} is loaded, but not as its folder has it: {refusal}")
 
 
 async def unload(services: Services, name: str) -> None:

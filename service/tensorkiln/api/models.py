@@ -59,7 +59,9 @@ async def upload(
 
 @router.get("/v2/models", dependencies=needs("api"))
 async def list_models(
-    services: Shared, after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100
+    services: Shared,
+    after: Annotated[str, Query(description="The `next` of the page before")] = "",
+    limit: Annotated[int, Query(ge=1, le=1000, description="The most models on a page")] = 100,
 ) -> Page:
     """All models in the order of their names, a page at a time."""
     catalog, registry = services.store.catalog, services.registry
@@ -81,8 +83,10 @@ async def status(route: ModelRoute, services: Shared) -> Status:
 async def file(
     route: ModelRoute,
     services: Shared,
-    stage: Literal["source", "imported"] = "source",
-    part: str | None = None,
+    stage: Annotated[
+        Literal["source", "imported"], Query(description="The upload, or the portable ONNX")
+    ] = "source",
+    part: Annotated[str | None, Query(description="A file's name, or its role")] = None,
 ) -> FileResponse:
     """The uploaded bytes, or the portable ONNX made from them. `part` picks one of several."""
     version = await services.registry.version(*route)

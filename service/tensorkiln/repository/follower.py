@@ -55,6 +55,8 @@ class Follower:
         """A version's files are gone, and only `may_remove` keeps it."""
         self.hindered = False
         """Something outside the folder, such as a full disk, stopped an import."""
+        self.refusal: str | None = None
+        """The first reason why files that are there were not taken in."""
 
     def follow(self, paths: list[Path], *, may_remove: bool) -> None:
         """`paths` are those that go by the name. What goes wrong becomes a note on the model."""
@@ -62,12 +64,13 @@ class Follower:
         if self._removable is None:
             self._removable = set(routing.states)
         self.lingering = self.hindered = False
+        self.refusal = None
         notes: list[str] = []
         try:
             held = self._import_all(paths, routing, notes)
             self._remove_others(held, may_remove, notes)
         except (KilnError, OSError) as error:
-            notes.append(self._explain(error))
+            notes.append(self._refuse(error))
         if notes != self._notes:
             for note in notes:
                 if note not in (self._notes or ()):
@@ -118,7 +121,7 @@ class Follower:
                 draft = self._draft(number, source, options, config.facade, present)
                 self._import(number, source, draft, present)
             except (KilnError, OSError) as error:
-                notes.append(f"version {number}: {self._explain(error)}")
+                notes.append(self._refuse(error, f"version {number}: "))
                 sound += present is not None and present.state == "ready"
             else:
                 sound += present is None or present.state != "failed"
@@ -202,14 +205,16 @@ class Follower:
             self._notes = None
         self.lingering = bool(gone) and not may_remove
 
-    def _explain(self, error: KilnError | OSError) -> str:
-        """In words that show no path of the server's."""
+    def _refuse(self, error: KilnError | OSError, place: str = "") -> str:
+        """Return the note, in words that show no path of the server's."""
         if isinstance(error, Unavailable):
             raise error
         self.hindered |= isinstance(error, StorageFull | OSError)
+        cause = str(error)
         if isinstance(error, OSError):
-            return f"{Path(error.filename or 'a file').name!r} cannot be read: {error.strerror}"
-        return str(error)
+            cause = f"{Path(error.filename or 'a file').name!r} cannot be read: {error.strerror}"
+        self.refusal = self.refusal or place + cause
+        return place + cause
 
 
 def _came_from(draft: Draft, history: list[Version]) -> bool:

@@ -37,6 +37,8 @@ class _Watched:
     since: float = 0
     """When the stamps last changed."""
     due: float = 0
+    followed: bool = False
+    """Whether the catalog has been brought into line with these stamps."""
 
 
 class Watcher:
@@ -55,8 +57,8 @@ class Watcher:
         self._revision = 0
         self._complaints: set[str] = set()
 
-    def load(self) -> list[tuple[str, int]]:
-        """Import what is there, but for files that keep changing. Return its versions."""
+    def load(self) -> None:
+        """Import what is there, but for files that keep changing."""
         if self._only is None:
             self._inherited = self._store.catalog.mirror.names()
         self.look()
@@ -66,10 +68,19 @@ class Watcher:
         if soon := [due for due in dues if due <= now + QUIET_SECONDS]:
             time.sleep(max(0, max(soon) - now))
             self.look()
+
+    def versions(self) -> list[tuple[str, int]]:
+        """Those of the models that the folder holds."""
         held = {name for name, each in self._watched.items() if each.stamps}
-        return [
-            (each.name, each.number) for each in self._store.catalog.index() if each.name in held
-        ]
+        index = self._store.catalog.index()
+        return [(each.name, each.number) for each in index if each.name in held]
+
+    def refusal(self, name: str) -> str | None:
+        """Why some of a model's files were not taken in."""
+        if name not in self._watched:
+            return None
+        watched = self._watched[name]
+        return watched.follower.refusal if watched.followed else "its files are still changing"
 
     def run(self) -> NoReturn:
         while True:
@@ -131,7 +142,7 @@ class Watcher:
     def _visit(self, name: str, watched: _Watched, stamps: dict[Path, layout.Stamp]) -> None:
         now, digests = time.monotonic(), {path: stamp.digest for path, stamp in stamps.items()}
         if digests != watched.stamps:
-            watched.stamps, watched.since = digests, now
+            watched.stamps, watched.since, watched.followed = digests, now, False
             if stamps and self._is_first_look:
                 # The files' clock may be another machine's, so it is trusted only at the start.
                 age = time.time() - max(stamp.changed_at for stamp in stamps.values())
@@ -149,6 +160,7 @@ class Watcher:
         except Exception:
             log.exception("--models: %s cannot be followed", name)
             follower.hindered = True
+        watched.followed = True
         if follower.hindered:
             watched.due = now + _RETRY_SECONDS
         elif follower.lingering:

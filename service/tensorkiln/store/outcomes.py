@@ -22,6 +22,9 @@ def sharing(recipe: str) -> sa.ColumnElement[bool]:
 def built(
     connection: sa.Connection, version: Version, target: str, portable: Portable, build: Build
 ) -> None:
+    # A rebuild is no reason to trust an engine that has crashed the server.
+    stored = connection.scalar(sa.select(portables.c.document).filter_by(recipe=version.recipe))
+    portable.quarantine = Portable.model_validate(stored).quarantine if stored else None
     _put(connection, portables, portable, recipe=version.recipe)
     _put(connection, builds, build, recipe=version.recipe, target=target)
     _succeed(connection, version, portable, cached=False)
