@@ -57,7 +57,7 @@ def test_counts_cover_every_worker_and_outlive_one(server):
         assert [stats["inference_stats"][key]["count"] for key in ("queue", "fail")] == [60, 2]
 
     check()
-    victim = next(w for w in workers(server) if len(w.net_connections()) == 1)
+    victim = next(w for w in workers(server) if not any(c.raddr for c in w.net_connections()))
     victim.send_signal(signal.SIGKILL)
     wait_for(lambda: not victim.is_running() and len(workers(server)) == 2)
     check()

@@ -62,7 +62,7 @@ def in_a_loop(test):
 
 @in_a_loop
 async def test_priority_goes_first_and_shapes_take_turns():
-    scheduler, engine = Scheduler(cores=1), Gated(most_rows=1)
+    scheduler, engine = Scheduler(cores=1), Gated(most_values=1)
     engine.ask(scheduler, 9, priority=3)
     for number in (1, 2, 3):
         engine.ask(scheduler, number)
@@ -73,7 +73,7 @@ async def test_priority_goes_first_and_shapes_take_turns():
 
 @in_a_loop
 async def test_an_engine_gets_no_more_streams_or_rows_than_pay():
-    scheduler, engine = Scheduler(cores=4), Gated(streams=1, most_rows=2)
+    scheduler, engine = Scheduler(cores=4), Gated(streams=1, most_values=2)
     for number in range(3):
         engine.ask(scheduler, number)
     first = await engine.next_run()
@@ -84,7 +84,7 @@ async def test_an_engine_gets_no_more_streams_or_rows_than_pay():
 
 @in_a_loop
 async def test_models_that_never_finish_leave_room_for_another():
-    scheduler, hogs, other = Scheduler(cores=2), [Gated(most_rows=1) for _ in range(3)], Gated()
+    scheduler, hogs, other = Scheduler(cores=2), [Gated(most_values=1) for _ in range(3)], Gated()
     jobs = [(hog.batcher, hog.ask(scheduler, number)) for hog in hogs for number in range(3)]
     for hog in hogs:
         await hog.next_run()
@@ -100,7 +100,7 @@ async def test_models_that_never_finish_leave_room_for_another():
 
 @in_a_loop
 async def test_a_run_that_never_ends_makes_way_for_others_of_its_model():
-    scheduler, engine = Scheduler(cores=1), Gated(steady=False, most_rows=1)
+    scheduler, engine = Scheduler(cores=1), Gated(steady=False, most_values=1)
     endless = engine.ask(scheduler, 0)
     stray = await engine.next_run()
     engine.ask(scheduler, 1)

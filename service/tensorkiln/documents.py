@@ -169,8 +169,8 @@ class EngineInfo(BaseModel, frozen=True):
     """The cost of a run depends on the shapes of its inputs alone."""
     parallel: bool = True
     """A run is long enough to gain from several threads."""
-    most_rows: int | None = None
-    """Larger batches were measured to be no quicker for each row."""
+    most_values: int | None = None
+    """Batches with more input values than this were measured to be no quicker for each row."""
     streams: int | None = None
     """The most runs at a time that pay, if that is not one for each core."""
     confined: bool = False

@@ -44,6 +44,9 @@ from tensorkiln.store import Store
 DRAIN_SECONDS = 20
 # Longer than clients and load balancers keep a connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 75
+# libuv accepts one connection a tick from each socket. A busy loop has few ticks, and a health
+# check would wait for seconds behind a crowd of new clients.
+_ACCEPTS_PER_TICK = 32
 
 
 def create_app(
@@ -146,4 +149,5 @@ def run_api(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    copies = [listener.dup() for _ in range(_ACCEPTS_PER_TICK - 1)]
+    uvicorn.Server(config).run([listener, *copies])

@@ -1,5 +1,6 @@
 """Sorts one engine's requests into lanes of those that cost alike, and runs them together."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
@@ -22,8 +23,8 @@ _REMEMBERED_SHAPES = 4096
 class Lane:
     """What is known of the requests of one shape or, if they may merge, of one shape of row."""
 
-    def __init__(self, *, merges: bool) -> None:
-        self.merges = merges
+    def __init__(self, *, merges: bool, most_rows: int | None = None) -> None:
+        self.merges, self.most_rows = merges, most_rows
         self.running_rows = 0
         self.seconds_per_row: float | None = None
         self.cheap_rows = 0
@@ -112,7 +113,9 @@ class Batcher:
             self._merging.clear()
         if self._may_merge(shapes):
             row_shapes = tuple(sorted((name, shape[1:]) for name, shape in shapes))
-            place = self._merging.setdefault(row_shapes, Lane(merges=True)), shapes[0][1][0]
+            values, most = sum(math.prod(shape) for _, shape in row_shapes), self.info.most_values
+            lane = Lane(merges=True, most_rows=most and max(1, most // values))
+            place = self._merging.setdefault(row_shapes, lane), shapes[0][1][0]
         else:
             place = Lane(merges=False), 1
         self._places[shapes] = place

@@ -229,7 +229,7 @@ class Scheduler:
             return 1
         even = math.ceil((queue.rows + lane.running_rows) / self._streams(batcher))
         least, most = (int(s / lane.seconds_per_row) for s in (_SPLIT_SECONDS, _BATCH_SECONDS))
-        return min(max(even, least), most, batcher.info.most_rows or most)
+        return min(max(even, least), most, lane.most_rows or most)
 
     def _run_on_thread(self, run: _Run) -> None:
         run.execute()
