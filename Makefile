@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: run test lint install conformance bench messages constraints soak
-.PHONY: compose-check chart-check install-check soak
+.PHONY: compose-check chart-check install-check chaos fuzz
 
 run: install
 	$(BIN)/tensorkiln serve --models models $(ARGS)
@@ -36,14 +36,21 @@ install-check: install
 soak: install
 	$(BIN)/python -m tests.soak $(ARGS)
 
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# The fuzz tests of the suite, fifty times as long. Give another SEED for other inputs.
+fuzz: install
+	FUZZ_SCALE=50 FUZZ_SEED=$(or $(SEED),1) $(BIN)/pytest tests/fuzz $(ARGS)
+
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# A confined child cannot write bytecode, and would compile its modules afresh for each upload.
 # After a change to a .proto file.
 messages: install
 	cd service/tensorkiln/protocols/messages && $(CURDIR)/$(BIN)/python -m grpc_tools.protoc -I. -oall.binpb *.proto
 
+# A confined child cannot write bytecode, and would compile its modules afresh for each upload.
 install: $(INSTALLED)
 	@$(BIN)/python -m compileall -q service
 

@@ -28,6 +28,7 @@ _FIXED = {
 _ZYGOTE = "tensorkiln.sandbox.zygote"
 # A zygote with a framework holds some 300 MB, which an idle server is to give back.
 _IDLE_SECONDS = 60
+_TRIES = 3
 
 
 class Abandoned(Exception):
@@ -44,6 +45,14 @@ class Sandbox:
 
     def run(self, order: Order, cancelled: threading.Event) -> Exit:
         """When this returns or raises, the child is dead and can no longer touch its files."""
+        for _ in range(_TRIES - 1):
+            # A fault of its own is another signal. This came from an operator or the kernel.
+            if (ending := self._run(order, cancelled)) != Exit(-signal.SIGKILL):
+                return ending
+            _empty(Path(order.writable))
+        return self._run(order, cancelled)
+
+    def _run(self, order: Order, cancelled: threading.Event) -> Exit:
         ending = self._plain.run(order, cancelled)
         if framework := BY_EXIT_CODE.get(ending.code):
             _empty(Path(order.writable))
