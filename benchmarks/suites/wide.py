@@ -37,7 +37,7 @@ def sweep(plan: Plan) -> Table:
         turn = partial(_turn, ours, max(1, plan.seconds // 3))
         crowd = MLP.connections
         contenders = {
-            **{f"{count:,} connections": partial(turn, json, count) for count in CONNECTIONS},
+            **{f"connections: {count:,}": partial(turn, json, count) for count in CONNECTIONS},
             "binary tensors": partial(turn, binary, crowd),
             "with X-Request-Id": partial(turn, replace(json, headers={"X-Request-Id": "1"}), crowd),
             "with a timeout": partial(turn, replace(json, body=timed), crowd),
@@ -61,7 +61,7 @@ def sweep(plan: Plan) -> Table:
         times = 1 if name == "with a timeout" else 1 / middle["batch"]
         share = 100 * counting_us * times / middle["cpu_us"]
         figures = map(figure, (middle["cpu_us"], middle["batch"], share))
-        goal = at_most(share, COUNTING_GOAL_PERCENT if name == f"{crowd} connections" else None)
+        goal = at_most(share, COUNTING_GOAL_PERCENT if name == f"connections: {crowd}" else None)
         rows.append([name, *load_cells(own), *figures, goal])
     columns = ["load", *LOAD_COLUMNS, "CPU µs a request", "batch", "metrics, % of CPU", "goal"]
     return Table(f"Tiny MLP, JSON and {crowd} connections unless stated", columns, rows, samples)
@@ -70,6 +70,7 @@ def sweep(plan: Plan) -> Table:
 def _turn(
     ours: kiln.Kiln, seconds: int, request: oip.Request, connections: int, paths: Sequence[str] = ()
 ) -> Sample:
+    wrk.load(request, connections, 1, paths)  # Warms caches and arenas.
     before = _totals(ours)
     sample = wrk.load(request, connections, seconds, paths)
     cpu, rows, runs = (now - then for now, then in zip(_totals(ours), before, strict=True))

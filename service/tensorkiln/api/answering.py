@@ -57,10 +57,11 @@ async def answer_http(
 async def _resolve(services: Services, route: Route) -> Endpoint:
     endpoint, seconds = services.registry.warm(route), services.settings.request_timeout
     if endpoint is None:
+        # The load goes on without this request, and how it ends is then nobody's concern.
+        loading = asyncio.create_task(services.registry.resolve(route))
+        loading.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
-            # The load goes on, for the next request.
-            loading = asyncio.shield(services.registry.resolve(route))
-            endpoint = await asyncio.wait_for(loading, seconds)
+            endpoint = await asyncio.wait_for(asyncio.shield(loading), seconds)
         except TimeoutError:
             raise DeadlineExceeded(
                 f"model {route[0]!r} was still loading at the deadline of {seconds:g} s"
