@@ -161,7 +161,7 @@ def test_an_absence_or_a_bad_edit_loses_nothing(folder):
     folder.wait(watcher.GRACE_SECONDS - 1)
     away.rename(folder.root / "m")
     folder.put({"m/config.pbtxt": "input [ {"})
-    assert "config.pbtxt: it cannot be read at 1:" in folder.notes()
+    assert "config.pbtxt: it cannot be read at its end" in folder.notes()
     assert folder.store.catalog.history("m", "") == before
     assert folder.store.catalog.routing("m").aliases == {"stable": {1: 1}}
 

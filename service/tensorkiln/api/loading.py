@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from tensorkiln.api.context import Services
-from tensorkiln.errors import CompileError, Conflict, InvalidModel, StorageFull
+from tensorkiln.errors import CompileError, Conflict, InvalidModel, KilnError, StorageFull
 from tensorkiln.repository.inline import import_files
 from tensorkiln.repository.watcher import Watcher
 from tensorkiln.store.routing import DEFAULT_ALIAS
@@ -50,6 +50,6 @@ async def load_files(
 async def _await_warm(services: Services, name: str, number: int) -> None:
     version = await services.registry.settled(name, number)
     if problem := version.error:
-        kinds = (*CompileError.__subclasses__(), StorageFull)
+        kinds: list[type[KilnError]] = [*CompileError.__subclasses__(), StorageFull]
         kind = next((kind for kind in kinds if kind.code == problem.code), InvalidModel)
         raise kind(f"version {number} of {name!r} failed: {problem.error}")

@@ -25,11 +25,11 @@ def parse(text: str) -> Message:
 
 def _message(tokens: Tokenizer, closer: str | None, depth: int) -> Message:
     if depth > _MOST_DEPTH:
-        raise tokens.ParseError("It is nested too deeply.")
+        raise _error(tokens, "It is nested too deeply.")
     message: Message = {}
     while not (tokens.TryConsume(closer) if closer else tokens.AtEnd()):
         if tokens.AtEnd():
-            raise tokens.ParseErrorPreviousToken(f'Expected "{closer}".')
+            raise ParseError(f'its end: Expected "{closer}".')
         values = message.setdefault(tokens.ConsumeIdentifier(), [])
         tokens.TryConsume(":")
         if not tokens.TryConsume("["):
@@ -49,6 +49,11 @@ def _value(tokens: Tokenizer, depth: int) -> str | Message:
     if token.startswith(("'", '"')):
         return str(tokens.ConsumeString())
     if token not in _CLOSERS and not token.lstrip("+-.")[:1].isalnum():
-        raise tokens.ParseError("Expected a value.")
+        raise _error(tokens, "Expected a value.")
     tokens.NextToken()
     return _message(tokens, _CLOSERS[token], depth + 1) if token in _CLOSERS else token
+
+
+def _error(tokens: Tokenizer, message: str) -> Exception:
+    """With the line and column."""
+    return tokens.ParseError(message)  # type: ignore[arg-type]  # The stubs are wrong.
