@@ -35,8 +35,8 @@ class Stack:
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
 
-    def compose(self, *arguments):
-        return run("docker", "compose", *self._project, *arguments, env=self._env)
+    def compose(self, *arguments, **streams):
+        return run("docker", "compose", *self._project, *arguments, env=self._env, **streams)
 
     def up(self):
         self.compose("up", "--detach", "--wait", "--wait-timeout", "300", "--no-build")
@@ -180,5 +180,19 @@ def test_a_stop_is_clean_and_new_containers_have_every_model(stack, models):
     assert {each["State"]["ExitCode"] for each in stack.containers("api", "worker")} == {0}
     assert "Traceback" not in stack.compose("logs", "api", "worker")
     stack.compose("rm", "--force", "--volumes")
+    stack.up()
+    assert_all_answer(stack, models)
+
+
+def test_a_backup_is_restored_as_the_manual_says(stack, models, tmp_path):
+    if "postgres" in stack.services:
+        pytest.skip("a cluster keeps nothing in its data folders")
+    tar = ("run", "--rm", "-T", "--entrypoint", "tar", "worker")
+    with (tmp_path / "backup.tar.gz").open("w+b") as backup:
+        stack.compose("stop")
+        stack.compose(*tar, "-czf", "-", "-C", "/data", ".", stdout=backup)
+        stack.compose("down", "--volumes")
+        backup.seek(0)
+        stack.compose(*tar, "-xzf", "-", "-C", "/data", stdin=backup)
     stack.up()
     assert_all_answer(stack, models)

@@ -7,11 +7,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd=ROOT, **options):
+def run(*command, cwd=ROOT, stdout=subprocess.PIPE, **options):
     """Return what it printed. Its complaints go to the test's own output."""
-    done = subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, text=True, **options)
-    assert done.returncode == 0, f"{command} failed: {done.stdout[-3000:]}"
-    return done.stdout.strip()
+    done = subprocess.run(command, cwd=cwd, stdout=stdout, text=True, **options)
+    printed = (done.stdout or "").strip()
+    assert done.returncode == 0, f"{command} failed: {printed[-3000:]}"
+    return printed
 
 
 def free_port():
