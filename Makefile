@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: run test lint install conformance bench messages constraints soak
-.PHONY: compose-check chart-check install-check chaos fuzz
+.PHONY: compose-check chart-check clients-check install-check chaos fuzz
 
 run: install
 	$(BIN)/tensorkiln serve --models models $(ARGS)
@@ -29,6 +29,10 @@ compose-check: install
 # Needs helm, kubectl, kube-apiserver, etcd and openssl.
 chart-check: install
 	$(BIN)/pytest tests/deployment/check_chart.py $(ARGS)
+
+# Installs KServe into a venv of its own. perf_analyzer is used if it is on the PATH.
+clients-check: install
+	$(BIN)/pytest tests/check_clients.py $(ARGS)
 
 install-check: install
 	$(BIN)/pytest tests/deployment/check_installs.py $(ARGS)

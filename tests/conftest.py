@@ -15,8 +15,8 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """One server with default settings, for every test that does not disturb it."""
-    shared = Server(tmp_path_factory.mktemp("server"))
+    """One server with default settings and gRPC, for every test that does not disturb it."""
+    shared = Server(tmp_path_factory.mktemp("server"), "--grpc-port", "0")
     yield shared
     shared.stop()
     assert "Traceback" not in shared.log, shared.log

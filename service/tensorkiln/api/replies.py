@@ -27,7 +27,7 @@ async def reply(
     return Response(content, 200, headers, "application/octet-stream")
 
 
-def takes_json(example: object = None) -> dict[str, Any]:
+def takes_json(example: object) -> dict[str, Any]:
     """For `openapi_extra`. Examples are for `fahrenheit`, one of the models in `models/`."""
-    content = {"schema": {"type": "object"}} | ({} if example is None else {"example": example})
+    content = {"schema": {"type": "object"}, "example": example}
     return {"requestBody": {"content": {"application/json": content}}}

@@ -14,6 +14,7 @@ from tensorkiln.serving.registry import Route, route_of
 router = APIRouter(tags=["tensorflow serving"], dependencies=needs("api"))
 
 _MODEL = "/v1/models/{name}"
+_EXAMPLES = {"examples": [{"x": 1.0}]}
 
 
 async def _route(request: Request, name: str) -> Route:
@@ -64,7 +65,7 @@ async def signatures(route: ServingRoute, services: Shared) -> dict[str, Any]:
 
 for path in (_MODEL, f"{_MODEL}/versions/{{version}}", f"{_MODEL}/labels/{{label}}"):
     router.post(f"{path}:predict", openapi_extra=takes_json({"instances": [-40, 0, 100]}))(predict)
-    router.post(f"{path}:regress", openapi_extra=takes_json())(regress)
-    router.post(f"{path}:classify", openapi_extra=takes_json())(classify)
+    router.post(f"{path}:regress", openapi_extra=takes_json(_EXAMPLES))(regress)
+    router.post(f"{path}:classify", openapi_extra=takes_json(_EXAMPLES))(classify)
     router.get(path)(version_states)
     router.get(f"{path}/metadata")(signatures)

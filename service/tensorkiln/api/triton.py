@@ -1,7 +1,6 @@
 """The routes of Triton's extensions to the Open Inference Protocol."""
 
 import asyncio
-import os
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -23,7 +22,7 @@ _LOADING = ("queued", "compiling")
 @router.get("/v2/models/stats", dependencies=needs("api"))
 async def statistics(services: Shared) -> dict[str, Any]:
     """Requests, runs and their times, for every version that has been loaded."""
-    return {"process": os.getpid(), "model_stats": services.traffic.statistics()}
+    return {"model_stats": services.traffic.statistics()}
 
 
 async def model_statistics(route: ModelRoute, services: Shared) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Admits each gRPC call, answers it, and turns a failure into its status."""
 
 import asyncio
-import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
@@ -12,12 +11,13 @@ from google.protobuf.json_format import ParseDict
 from tensorkiln.api.access import Role
 from tensorkiln.api.answering import answer
 from tensorkiln.api.context import Services
+from tensorkiln.api.failures import presentable
 from tensorkiln.api.rpc.calls import Call, Message, Status, Unimplemented
 from tensorkiln.api.rpc.connection import Connection
 from tensorkiln.api.rpc.methods import METHODS, Method
 from tensorkiln.api.rpc.stream import Stream
 from tensorkiln.api.visits import REQUEST_ID, Visit
-from tensorkiln.errors import DeadlineExceeded, KilnError
+from tensorkiln.errors import DeadlineExceeded
 from tensorkiln.protocols.messages import message, parse
 from tensorkiln.protocols.oip_grpc import GrpcCodec
 from tensorkiln.protocols.oip_grpc_wire import read_request, streamed, streamed_failure
@@ -25,6 +25,7 @@ from tensorkiln.protocols.oip_request import NO_SHARED_MEMORY
 from tensorkiln.serving.registry import route_of
 
 _PATH = "/inference.GRPCInferenceService/"
+_STREAM = f"{_PATH}ModelStreamInfer"
 # Enough for a stream's requests to share a batch.
 _STREAMED_AT_ONCE = 64
 
@@ -63,12 +64,15 @@ class Service:
 
     async def serve(self, stream: Stream) -> None:
         call, status = Call(stream, self._limit, self._services.traffic.room), Status.CANCELLED
-        visit = self._visit(call) if self._services.observer.wants(call.head.headers) else None
+        observed = self._services.observer.wants(call.head.headers) or call.head.path == _STREAM
+        visit, error = self._visit(call) if observed else None, None
         try:
-            with visit or nullcontext():
-                error = await self._outcome(call)
-            if error:
-                visit = visit or self._visit(call)
+            try:
+                with visit or nullcontext():
+                    await self._run(call)
+            except Exception as cause:
+                with (visit := visit or self._visit(call)):
+                    error = presentable(cause)
                 visit.fields["code"] = error.code
             status = call.finish(error, (REQUEST_ID, visit.id)) if visit else call.finish(error)
         finally:
@@ -78,22 +82,19 @@ class Service:
     def _visit(self, call: Call) -> Visit:
         return Visit(self._services.observer, "grpc", "POST", call.head.path[1:], call.head.headers)
 
-    async def _outcome(self, call: Call) -> KilnError | None:
+    async def _run(self, call: Call) -> None:
         head = call.head
         role, method = self._methods.get(head.path) or ("api", _refuse)
+        if role:
+            self._services.gate.admit(head.headers, role)
+        if head.timeout is None:
+            await method(call)
+            return
         try:
-            if role:
-                self._services.gate.admit(head.headers, role)
-            if head.timeout is None:
+            async with asyncio.timeout(head.timeout):
                 await method(call)
-            else:
-                async with asyncio.timeout(head.timeout):
-                    await method(call)
         except TimeoutError:
-            return DeadlineExceeded("there was no answer within the call's deadline")
-        except Exception as error:
-            return presentable(error)
-        return None
+            raise DeadlineExceeded("there was no answer within the call's deadline") from None
 
     async def _infer(self, call: Call) -> None:
         await call.send(await self._answer(await call.receive_only()))
@@ -138,10 +139,3 @@ async def _refuse(call: Call) -> None:
     if "SharedMemory" in path:
         raise Unimplemented(NO_SHARED_MEMORY)
     raise Unimplemented(f"there is no call {path[:200]!r}; the service is {_PATH.strip('/')}")
-
-
-def presentable(error: Exception) -> KilnError:
-    if isinstance(error, KilnError):
-        return error
-    logging.getLogger(__name__).error("a call failed unexpectedly", exc_info=error)
-    return KilnError("the server failed unexpectedly; its log has the cause")
