@@ -87,4 +87,5 @@ def _resnet50() -> bytes:
 MLP = Model("mlp", networks.mlp, _floats(32), connections=64)
 MINILM = Model("minilm", _minilm, _tokens, connections=64)
 RESNET50 = Model("resnet50", _resnet50, _floats(3, 224, 224), connections=8)
+POOL = Model("pool", networks.pool, _floats(3, 224, 224), connections=8)
 MODELS = [MLP, MINILM, RESNET50]

@@ -74,6 +74,13 @@ def mlp(seed: int = 0) -> bytes:
     return net.serialize("mlp", [32], 4)
 
 
+def pool() -> bytes:
+    """Takes an image, and does little more than read it."""
+    network = Network({})
+    network.add("Flatten", network.add("GlobalMaxPool", "x"))
+    return network.serialize("pool", [3, 224, 224], 3)
+
+
 def resnet50(safetensors: Path) -> bytes:
     """ResNet-50 v1.5 around weights that are named as timm and torchvision name them."""
     net = Network(_read_weights(safetensors))

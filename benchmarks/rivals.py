@@ -11,7 +11,7 @@ import onnxruntime
 
 from benchmarks import oip
 from benchmarks.machine import CACHE, CORES, BenchmarkError
-from benchmarks.models import MLP
+from benchmarks.models import MLP, Model
 from benchmarks.process import HOST, free_port, launch
 from benchmarks.rounds import progress
 from benchmarks.server import Server
@@ -57,14 +57,16 @@ def install(name: str) -> Path:
 
 
 @contextmanager
-def start(name: str, workers: int) -> Iterator[Server]:
+def start(name: str, workers: int, model: Model = MLP, grpc_port: int = 0) -> Iterator[Server]:
+    """Only KServe and MLServer take another model, or a port for gRPC."""
     port = free_port()
     url = f"http://{HOST}:{port}"
     command = [str(install(name)), "-m", f"benchmarks.peers.{name.replace('-', '_')}_server"]
-    probe = oip.encode(url, MLP.name, MLP.feed(), "JSON").send
+    probe = oip.encode(url, model.name, model.feed(), "JSON").send
     with TemporaryDirectory() as scratch:
         settings = {
-            "BENCH_MODEL": str(MLP.path),
+            "BENCH_MODEL": str(model.path),
+            "BENCH_GRPC_PORT": str(grpc_port),
             "BENCH_PORT": str(port),
             "BENCH_WORKERS": str(workers),
             "BENCH_SCRATCH": scratch,

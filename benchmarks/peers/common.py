@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 # From the environment, because most frameworks import the module anew in each worker.
 MODEL = os.environ["BENCH_MODEL"]
 PORT = int(os.environ["BENCH_PORT"])
+GRPC_PORT = int(os.environ["BENCH_GRPC_PORT"])
 WORKERS = int(os.environ["BENCH_WORKERS"])
 SCRATCH = Path(os.environ["BENCH_SCRATCH"])
+NAME = Path(MODEL).stem
 HOST = "127.0.0.1"
 ROUTE = "/v2/models/mlp/infer"
 MAX_BATCH = 64

@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
+import grpc
 import uvicorn
 from kserve import InferOutput, InferRequest, InferResponse, Model, ModelServer
 
-from benchmarks.peers.common import HOST, PORT, WORKERS, run
+from benchmarks.peers.common import GRPC_PORT, HOST, NAME, PORT, WORKERS, run
 
 logging.disable(logging.INFO)  # KServe would log several lines for each request.
 
@@ -26,9 +27,18 @@ class LoopbackConfig(uvicorn.Config):
         super().__init__(app, **options)
 
 
+def loopback_grpc(*arguments: Any, make: Any = grpc.aio.server, **options: Any) -> Any:
+    server = make(*arguments, **options)
+    listen = server.add_insecure_port
+    server.add_insecure_port = lambda _: listen(f"{HOST}:{GRPC_PORT}")
+    return server
+
+
 if __name__ == "__main__":
-    uvicorn.Config = LoopbackConfig
-    model = Mlp("mlp")
+    uvicorn.Config, grpc.aio.server = LoopbackConfig, loopback_grpc
+    model = Mlp(NAME)
     model.ready = True
-    server = ModelServer(PORT, workers=WORKERS, enable_grpc=False, enable_latency_logging=False)
+    server = ModelServer(
+        PORT, GRPC_PORT, WORKERS, enable_grpc=bool(GRPC_PORT), enable_latency_logging=False
+    )
     server.start([model])

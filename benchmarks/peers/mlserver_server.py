@@ -7,7 +7,7 @@ from mlserver import MLModel, MLServer, ModelSettings, Settings
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceRequest, InferenceResponse
 
-from benchmarks.peers.common import HOST, PORT, SCRATCH, WORKERS, run
+from benchmarks.peers.common import GRPC_PORT, HOST, NAME, PORT, SCRATCH, WORKERS, run
 
 
 class Mlp(MLModel):
@@ -20,7 +20,7 @@ async def serve() -> None:
     settings = Settings(
         host=HOST,
         http_port=PORT,
-        grpc_port=0,
+        grpc_port=GRPC_PORT,
         debug=False,
         gzip_enabled=False,
         metrics_endpoint=None,
@@ -29,7 +29,7 @@ async def serve() -> None:
         # 0 runs the model in the server's own process, which beats a pool of one.
         parallel_workers=0 if WORKERS == 1 else WORKERS,
     )
-    model = ModelSettings(name="mlp", implementation="benchmarks.peers.mlserver_server.Mlp")
+    model = ModelSettings(name=NAME, implementation="benchmarks.peers.mlserver_server.Mlp")
     await MLServer(settings).start([model])
 
 
