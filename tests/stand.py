@@ -19,7 +19,7 @@ class Stand(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.answer, self.received = answer, []
+        self.answer, self.received, self.callers = answer, [], set()
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -39,6 +39,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
         self.server.received.append(received := Received(self.command, self.path, headers, body))
+        self.server.callers.add(self.client_address)
         answer = self.server.answer(received)
         if isinstance(answer, bytes):
             self.wfile.write(answer)

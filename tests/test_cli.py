@@ -116,13 +116,13 @@ def test_exit_codes(run):
 
 def test_status_ranks_the_candidates(run):
     status = run("upload", "cli-f", FAHRENHEIT, "--json")
-    base = {"runtime": "r", "chosen": False, "rejected": None, "top1_agreement": None}
+    base = {"runtime": "r", "chosen": False, "rejected": None, "agreement": None}
     status["report"]["candidates"] = [
         base | {"name": "a", "precision": "fp32", "items_per_second": 100.0, "error": 0.0},
         base | {"name": "b", "precision": "int8", "items_per_second": 350.0, "error": 0.16},
     ]
     status["report"]["candidates"][0].update(chosen=True)
-    status["report"]["candidates"][1].update(top1_agreement=0.9375, rejected="too far off")
+    status["report"]["candidates"][1].update(agreement=0.9375, rejected="too far off")
     answer = json.dumps(status | {"engine": None}).encode()
     with Stand(lambda _: (200, {}, answer)) as stand:
         shown = rows(run("status", "cli-f", "--url", stand.url))

@@ -2,14 +2,18 @@
 
 import gzip
 import json
+import os
 import socket
+import ssl
+import subprocess
 import threading
 
+import httpx
 import numpy as np
 import pytest
 
 from tensorkiln import errors
-from tensorkiln.client import Client, TimedOut, Unreachable, session
+from tensorkiln.client import Client, TimedOut, Unreachable, session, transports
 from tests.stand import Stand
 from tests.test_client import Awaiting
 
@@ -113,6 +117,40 @@ def test_silence_and_absence(connect):
         url = f"127.0.0.1:{unheard.getsockname()[1]}"
         with connect(url) as client, pytest.raises(Unreachable, match="cannot connect"):
             client.delete("m")
+
+
+def test_tls_needs_a_certificate_that_is_trusted(connect, tmp_path, monkeypatch):
+    pem = tmp_path / "own.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout /dev/stdout"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    pem.write_bytes(subprocess.run(command.split(), capture_output=True, check=True).stdout)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    large = np.random.default_rng(0).random(1 << 18)
+    with Stand(lambda _: FINE, tls) as stand:
+        with connect(stand.url, retries=0) as client, pytest.raises(Unreachable, match="verify"):
+            client.status("m")
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        with connect(stand.url) as client:
+            assert client.infer("m", {"x": large})["y"].tolist() == [2]
+    assert stand.received[0].body.endswith(large.tobytes())
+
+
+def test_proxy_variables_apply_to_other_hosts_only(monkeypatch):
+    monkeypatch.setenv("http_proxy", "proxy.invalid:3128")
+    monkeypatch.setenv("no_proxy", "near.invalid")
+    hosts = ("localhost", "near.invalid", "far.invalid")
+    chosen = [transports._proxy_for(httpx.URL(f"http://{host}")) for host in hosts]
+    assert chosen == [None, None, "http://proxy.invalid:3128"]
+
+
+def test_a_forked_child_does_not_share_a_connection(monkeypatch):
+    with Stand(lambda _: FINE) as stand, Client(stand.url) as client:
+        client.status("m")
+        client.status("m")
+        monkeypatch.setattr(os, "getpid", lambda: -1)
+        client.status("m")
+    assert len(stand.callers) == 2
 
 
 def test_the_url_and_key_come_from_the_environment(monkeypatch):

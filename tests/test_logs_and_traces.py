@@ -2,11 +2,14 @@
 
 import json
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
+import tritonclient.grpc as triton
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
@@ -26,6 +29,16 @@ LANES = {"fast": {}, "full": {"connection": "close"}}
 
 def request(value):
     return {"inputs": [{"name": "celsius", "datatype": "FP32", "shape": [1], "data": [value]}]}
+
+
+def ask_by_grpc(port):
+    celsius = triton.InferInput("celsius", [1], "FP32")
+    celsius.set_data_from_numpy(np.float32([DATUM]))
+    headers = {"authorization": f"Bearer {KEY}", "traceparent": f"00-{TRACE}-{PARENT}-01"}
+    with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        client.infer("f", [celsius], headers=headers | {"x-request-id": "grpc-good"})
+        with pytest.raises(triton.InferenceServerException):
+            client.infer("absent", [celsius], headers=headers | {"x-request-id": "grpc-bad"})
 
 
 def attributes(item):
@@ -54,7 +67,9 @@ def record(tmp_path_factory):
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "TENSORKILN_ADMIN_KEY": KEY}
         # So late that only the flush at shutdown can deliver.
         env["OTEL_BSP_SCHEDULE_DELAY"] = "600000"
-        server = Server(tmp_path_factory.mktemp("observed"), "--access-log", env=env)
+        server = Server(
+            tmp_path_factory.mktemp("observed"), "--access-log", "--grpc-port", "0", env=env
+        )
         try:
             server.http.headers["authorization"] = f"Bearer {KEY}"
             path = server.serve(FAHRENHEIT, "f").path + "/infer"
@@ -64,6 +79,7 @@ def record(tmp_path_factory):
                     named = headers | {"X-Request-Id": name}
                     server.http.post(path, json=request(value), headers=named)
             server.http.get(f"/v2/models/{KEY}?key={KEY}", headers={"x-request-id": "astray"})
+            ask_by_grpc(re.search(r"gRPC on port (\d+)", server.log)[1])
         finally:
             server.stop()
     return Record(server.log, [each.body for each in collector.received])
@@ -80,6 +96,14 @@ def test_a_request_has_a_line_and_a_span_in_its_callers_trace(record, lane):
     line, span = record.of(f"{lane}-bad")
     assert (line["status"], line["code"]) == (400, "invalid_tensor")
     assert attributes(span)["tensorkiln.error_code"] == "invalid_tensor"
+
+
+def test_so_has_a_grpc_call(record):
+    line, span = record.of("grpc-good")
+    assert (line["status"], line["model"], line["trace_id"]) == ("OK", "f", TRACE)
+    assert span.name == "inference.GRPCInferenceService/ModelInfer"
+    assert span.parent_span_id.hex() == PARENT
+    assert attributes(record.of("grpc-bad")[1])["rpc.response.status_code"] == "NOT_FOUND"
 
 
 def test_neither_keys_nor_tensors_nor_probes_are_recorded(record):

@@ -22,8 +22,8 @@ REQUEST_ID = "x-request-id"
 
 _REQUEST_ID = REQUEST_ID.encode()
 _USABLE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
-_MODEL = re.compile(r"/v[12]/models/([^/:]+)")
-_VERSION = re.compile(r"/versions/[^/]+")
+_MODEL = re.compile(r".*(/v[12]/models)/[^/:]+")
+_REFERENCE = re.compile(r"/(version|label)s/[^/:]+")
 _INFERENCE = ("/infer", ":predict", "Infer")
 # Probes and scrapes come for ever, and would drown the rest.
 _ROUTINE = ("/v2/health/live", "/v2/health/ready", "/metrics")
@@ -119,8 +119,8 @@ class Visit:
     def answered(self, status: int, model: str, version: int) -> bytes:
         """End a visit to the fast lane, and return the header line that names it."""
         self.fields.update(model=model, version=str(version))
-        route = _MODEL.sub(lambda found: found[0].removesuffix(found[1]) + "{name}", self._path)
-        self.end(status, _VERSION.sub("/versions/{version}", route))
+        route = _MODEL.sub(r"\1/{name}", self._path) if self._span else ""
+        self.end(status, _REFERENCE.sub(r"/\1s/{\1}", route))
         return b"%s: %s\r\n" % (_REQUEST_ID, self.id.encode())
 
 

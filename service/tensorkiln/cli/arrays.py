@@ -16,7 +16,7 @@ import numpy as np
 from tensorkiln.cli import output
 from tensorkiln.client import Client
 from tensorkiln.client.packing import npz_of, storable
-from tensorkiln.client.tensors import fit, inputs_of, is_typed
+from tensorkiln.client.tensors import inputs_of
 from tensorkiln.errors import InvalidRequest, listing
 from tensorkiln.protocols.json_tensors import to_json
 from tensorkiln.tensors import DATATYPES, Tensors
@@ -24,8 +24,8 @@ from tensorkiln.tensors import DATATYPES, Tensors
 _NUMPY_MARKS = (b"\x93NUMPY", b"PK\x03\x04")
 
 
-def gather(client: Client, flags: Namespace) -> Tensors:
-    """The inputs that the arguments name, in the model's datatypes where they state none."""
+def gather(client: Client, flags: Namespace) -> Any:
+    """The inputs that the arguments name, as `Client.infer` takes them."""
     if not flags.items:
         return client.example(*flags.model)
     named: dict[str, Any] = {}
@@ -34,11 +34,11 @@ def gather(client: Client, flags: Namespace) -> Tensors:
         if not isinstance(value, dict):
             if len(flags.items) > 1:
                 raise InvalidRequest(f"{item[:80]!r} needs a name among several: NAME={item[:80]}")
-            return fit(value, client.metadata(*flags.model))
+            return value
         if repeated := named.keys() & value.keys():
             raise InvalidRequest(f"the input {listing(repeated)} is given twice")
         named |= value
-    return named if is_typed(named) else fit(named, client.metadata(*flags.model))
+    return named
 
 
 def _read_item(item: str) -> Any:
@@ -86,10 +86,8 @@ def _from_json(text: str | bytes, source: str) -> Any:
         return document
     try:
         return inputs_of(document)
-    except (ValueError, LookupError, TypeError) as error:
-        raise InvalidRequest(
-            f"each input in {source} needs a name, datatype, shape and data that agree: {error}"
-        ) from None
+    except ValueError as error:
+        raise InvalidRequest(f"{source} is not an inference request: {error}") from None
 
 
 def _finite(literal: str) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.cli import FAILED, arrays, output
 from tensorkiln.cli.models import connect
 from tensorkiln.client import AsyncClient, KilnError
+from tensorkiln.client.tensors import fit, is_typed
 from tensorkiln.tensors import Tensors
 
 _WARM_UP_SHARE = 0.1
@@ -21,6 +22,8 @@ _BUSY = 0.8
 def bench(flags: Namespace) -> int:
     with connect(flags) as client:
         inputs = arrays.gather(client, flags)
+        if not is_typed(inputs):
+            inputs = fit(inputs, client.metadata(*flags.model))
         # Loads the model, and turns a wrong input into one message instead of thousands.
         client.infer(flags.model.name, inputs, flags.model.version)
     result = asyncio.run(_measure(inputs, flags))

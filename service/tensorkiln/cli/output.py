@@ -7,12 +7,10 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from tensorkiln.terminal import printable
 
-_UNWRAPPED = 1 << 20
 _FIGURE = re.compile(r"(-?[0-9][-+0-9.,e]*(%|x| \w?i?B)?)?")
 
 
@@ -21,8 +19,10 @@ def styled(value: object, style: str) -> Text:
 
 
 def say(*lines: object) -> None:
-    for line in lines:
-        _console().print(_cell(line), soft_wrap=True)
+    console = Console()
+    for text in map(_cell, lines):
+        # Not through the console where it adds nothing: it is slow, and a graph has many rows.
+        console.print(text, soft_wrap=True) if console.is_terminal else print(text.plain)
 
 
 def dump(document: object) -> None:
@@ -40,19 +40,19 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str =
     used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
     if not used:
         return
-    grid = Table(box=None, pad_edge=False, show_header=any(columns), header_style="dim")
+    lines = [[Text(name, "dim") for name in columns], *cells] if any(columns) else cells
     for index in used:
+        width = max(line[index].cell_len for line in lines)
         numeric = any(columns) and all(_FIGURE.fullmatch(row[index].plain) for row in cells)
-        grid.add_column(columns[index], justify="right" if numeric else "left", overflow="fold")
-    for row in cells:
-        grid.add_row(*(row[index] for index in used))
+        for line in lines:
+            line[index].align("right" if numeric else "left", width)
     if title:
         say("", styled(title, "bold"))
-    console = _console()
-    for line in console.render_lines(grid, pad=False):
-        text = Text.assemble(*((part.text, part.style or "") for part in line))
-        text.rstrip()
-        console.print(text, soft_wrap=True)
+    # The terminal wraps long rows itself, so they can be copied and searched whole.
+    joined = [Text("  ").join(line[index] for index in used) for line in lines]
+    for row_text in joined:
+        row_text.rstrip()
+    say(*joined)
 
 
 def facts(**values: object) -> None:
@@ -80,8 +80,3 @@ def _cell(value: object) -> Text:
     if isinstance(value, Text):
         return value
     return styled("" if value is None else number(value) if type(value) is float else value, "")
-
-
-def _console() -> Console:
-    # A pipe gets one line for each row, however long.
-    return Console(highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)

@@ -58,10 +58,12 @@ def show_status(status: Status, ports: Metadata | None) -> None:
 def _verdict(check: Verification) -> str:
     if check["skipped"] or check["error"] is None:
         return f"no: {check['skipped']}"
-    return (
-        f"error {check['error']:.2g} against {check['reference']}, "
-        f"in {check['cases']} cases ({check['inputs']})"
-    )
+    verdict = f"error {check['error']:.2g} against {check['reference']}"
+    if (tolerance := check.get("tolerance")) is not None:
+        verdict += f" (tolerance {tolerance:g})"
+    if (agreement := check.get("agreement")) is not None:
+        verdict += f", top-1 agreement {agreement:.1%}"
+    return f"{verdict}, in {check['cases']} cases ({check['inputs']})"
 
 
 def _port(side: str, port: Port) -> list[object]:
@@ -75,7 +77,7 @@ def _show_candidates(candidates: list[Candidate]) -> None:
     chosen = next((each["items_per_second"] for each in candidates if each["chosen"]), None)
     rows = []
     for each in sorted(candidates, key=lambda each: -(each["items_per_second"] or 0)):
-        rate, agreement = each["items_per_second"], each.get("top1_agreement")
+        rate, agreement = each["items_per_second"], each.get("agreement")
         rows.append(
             [
                 each["name"],
@@ -83,10 +85,11 @@ def _show_candidates(candidates: list[Candidate]) -> None:
                 each["precision"],
                 rate and output.number(rate),
                 f"{rate / chosen:.2f}x" if rate and chosen else None,
+                each.get("latency_ms"),
                 None if each["error"] is None else f"{each['error']:.2g}",
                 None if agreement is None else f"{agreement:.1%}",
                 output.styled("chosen", "green") if each["chosen"] else each["rejected"],
             ]
         )
-    columns = ("NAME", "RUNTIME", "PRECISION", "ITEMS/S", "SPEED", "ERROR", "TOP-1", "VERDICT")
-    output.table(columns, rows, "Candidates")
+    figures = ("ITEMS/S", "SPEED", "MS", "ERROR", "TOP-1")
+    output.table(("NAME", "RUNTIME", "PRECISION", *figures, "VERDICT"), rows, "Candidates")

@@ -28,7 +28,7 @@ from tensorkiln.client.failures import TimedOut, error_of
 from tensorkiln.client.packing import PathLike, Samples, Source, pack
 from tensorkiln.client.progress import UPLOADING, Progress, Watcher, watcher_for
 from tensorkiln.client.session import Session, Steps
-from tensorkiln.errors import InvalidRequest, NotFound
+from tensorkiln.errors import InvalidRequest, InvalidTensor, NotFound
 from tensorkiln.tensors import Array
 
 Version: TypeAlias = int | str
@@ -103,9 +103,12 @@ def infer(
     """Run a model. Arrays go as they are; lists and an unnamed input cost one more request."""
     named: Any = inputs
     if not tensors.is_typed(inputs):
-        described = yield from metadata(session, name, version)
-        # Pinned, because the next request to an alias may meet a version with other inputs.
-        named, version = tensors.fit(inputs, described), described["version"]
+        if signature is not None:
+            raise InvalidTensor(
+                "the metadata describes only the served signature, so give another's inputs as "
+                "named arrays"
+            )
+        named = tensors.fit(inputs, (yield from metadata(session, name, version)))
     microseconds = None if deadline is None else max(1, round(1e6 * deadline))
     parameters = {"signature": signature, "timeout": microseconds, "priority": priority}
     body = tensors.encode(

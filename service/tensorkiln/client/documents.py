@@ -48,6 +48,8 @@ class Verification(TypedDict):
     inputs: str
     cases: int
     error: float | None
+    tolerance: NotRequired[float | None]
+    agreement: NotRequired[float | None]
     skipped: str | None
 
 
@@ -57,7 +59,8 @@ class Candidate(TypedDict):
     precision: str
     items_per_second: float | None
     error: float | None
-    top1_agreement: NotRequired[float | None]
+    latency_ms: NotRequired[float | None]
+    agreement: NotRequired[float | None]
     chosen: bool
     rejected: str | None
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import httpx
+import msgspec
 import numpy as np
 import orjson
 
@@ -13,7 +14,8 @@ from tensorkiln.client.documents import Metadata
 from tensorkiln.errors import InvalidTensor, listing
 from tensorkiln.protocols.binary_tensors import from_binary, to_binary
 from tensorkiln.protocols.json_tensors import TensorReader
-from tensorkiln.tensors import DATATYPES, Array, Tensors
+from tensorkiln.protocols.oip_request import Request
+from tensorkiln.tensors import DATATYPES, DTYPES, Array, Tensors
 
 _HEADER_LENGTH = "inference-header-content-length"
 _ALIGNMENT = 64
@@ -106,11 +108,14 @@ def decode(response: httpx.Response) -> Outputs:
     return outputs
 
 
-def inputs_of(request: Mapping[str, Any]) -> Tensors:
-    """The arrays in the JSON of an inference request."""
-    return {
-        tensor["name"]: TensorReader(tensor["datatype"], tuple(tensor["shape"])).read(
-            tensor["data"]
-        )
-        for tensor in request["inputs"]
-    }
+def inputs_of(request: object) -> Tensors:
+    """The arrays in the JSON of an inference request. Faults are `ValueError`s."""
+    tensors: Tensors = {}
+    for item in msgspec.convert(request, Request).inputs:
+        try:
+            if item.datatype not in DTYPES or item.data is msgspec.UNSET or item.name in tensors:
+                raise ValueError(f"give it once, with data and one of {', '.join(DTYPES)}")
+            tensors[item.name] = TensorReader(item.datatype, item.shape).read(item.data)
+        except ValueError as error:
+            raise ValueError(f"input {item.name!r}: {error}") from None
+    return tensors
