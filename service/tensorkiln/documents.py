@@ -51,11 +51,13 @@ class Options(BaseModel, frozen=True, extra="forbid"):
 
     promote: bool = Field(True, description="False: answer only when asked for by number")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
-    optimize: Literal["none", "basic", "all"] = "all"
+    optimize: Literal["none", "basic", "all"] = Field("all", description="The boldest to try")
     tolerance: float | None = Field(
         None, gt=0, lt=1, description="The error accepted in exchange for speed; needs `samples`"
     )
-    batching: Literal["auto", "off"] = "auto"
+    batching: Literal["auto", "off"] = Field(
+        "auto", description="auto merges requests whose rows are proven independent"
+    )
     input: list[str] = Field(
         [], description="NAME:DATATYPE:-1x3x224x224 states or narrows an input"
     )

@@ -35,7 +35,7 @@ class GraphQuery(BaseModel, extra="forbid"):
     stage: Stage | None = Field(
         None, description="The default is `optimized`, or the last that a failed compile reached"
     )
-    format: Format = "json"
+    format: Format = Field("json", description="Data, or a drawing")
     first: int = Field(0, ge=0, lt=2**31, description="The first op, counted in execution order")
     last: int | None = Field(None, ge=0, lt=2**63, description="The first op to leave out")
     names: bool = Field(False, description="Write the names of nodes and tensors in a drawing")
