@@ -141,7 +141,7 @@ def test_listing_pages_and_a_server_without_a_worker(start):
         ({"name": "-x"}, "not a model name"),
         ({"name": "x" * 129}, "not a model name"),
         ({"optimise": "all"}, "'optimise': this server has no such option"),
-        ({"device": "tpu"}, "'auto', 'cpu' or 'cuda'"),
+        ({"device": "tpu"}, "not auto, cpu, cuda"),
         ({"input": "x:float:1x2"}, "not a datatype"),
         ({"input": "x"}, "NAME:DATATYPE:SHAPE"),
         ({"output": ["y", "y"]}, "twice"),

@@ -15,7 +15,7 @@ from tensorkiln.graph.document import Stage, file_of
 from tensorkiln.graph.painter import GRAPH_FILE, paint
 from tensorkiln.graph.view import Format, View
 from tensorkiln.store.blobs import Blobs, Damaged
-from tensorkiln.store.catalog import Version
+from tensorkiln.store.versions import Version
 
 router = APIRouter(tags=["graphs"])
 

@@ -13,7 +13,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
 from tensorkiln.errors import NotFound, NotReady, listing
 from tensorkiln.store.blobs import Blobs
-from tensorkiln.store.catalog import Version
+from tensorkiln.store.versions import Version
 from tensorkiln.training.document import DOCUMENT_FILE, TENSORS_FILE, OptimizerState, member_of
 
 router = APIRouter(tags=["optimizer"], dependencies=needs("admin"))

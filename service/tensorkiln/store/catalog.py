@@ -25,7 +25,7 @@ from tensorkiln.store.schema import aliases, models, versions
 from tensorkiln.store.schema import uses as uses_table
 from tensorkiln.store.versions import Version, is_version, select_versions
 
-__all__ = ["Catalog", "Version", "is_version", "select_versions"]
+__all__ = ["Catalog", "Version"]
 
 
 @dataclass(frozen=True)
