@@ -140,24 +140,27 @@ class Resident:
             self.load()
 
     def _start(self) -> None:
-        start, before = time.monotonic(), memory.private_bytes()
+        start = time.monotonic()
         slot = self._watchdog.enter(None, self._tag, self._suspect, None)
         try:
-            with self._residence.ceiling.lifted():
-                engine: Engine
-                if self.info.confined:
-                    engine = child = ConfinedEngine(self._cell)
-                    self.size = max(self.size, child.memory())
-                else:
-                    engine = load_compiled(self.info, self._files.folder, self._residence.cores)
-                    growth = min(memory.private_bytes() - before, _MOST_GROWTH * self._files.size)
-                    self.size = max(self.size, self._files.size + growth)
+            engine, size = self._load_in_child() if self.info.confined else self._load_here()
+            self.size = max(self.size, size)
             self._warm_up(engine)
         finally:
             self._watchdog.leave(slot)
         self.used_at = self._loaded_at = now = time.monotonic()
         self._turn_ends = now + max(now - start, _SHORTEST_TURN_SECONDS)
         self._engine, self.loaded = engine, True
+
+    def _load_here(self) -> tuple[Engine, int]:
+        files, before = self._files, memory.private_bytes()
+        with self._residence.ceiling.lifted():
+            engine = load_compiled(self.info, files.folder, self._residence.cores)
+        return engine, files.size + min(memory.private_bytes() - before, _MOST_GROWTH * files.size)
+
+    def _load_in_child(self) -> tuple[Engine, int]:
+        engine = ConfinedEngine(self._cell)
+        return engine, engine.memory()
 
     def _warm_up(self, engine: Engine) -> None:
         """Only after the first load: later ones have requests waiting, which do it as well."""
