@@ -2,8 +2,9 @@
 
 import platform
 import re
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import numpy as np
@@ -44,7 +45,7 @@ def engine_of(server, served):
 
 @pytest.fixture(scope="module")
 def frail(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("frail"), "--grace=0.3", "--probation=4")
+    server = Server(tmp_path_factory.mktemp("frail"), "--grace=0.3", "--probation=5")
     yield server
     server.stop()
 
@@ -60,8 +61,13 @@ def test_a_model_that_crashed_the_server_is_confined_in_every_process_and_for_go
     assert not engine_of(server, healthy)["confined"]
     server.stop()
 
-    server = start("--workers=2", "--no-compile")
+    # Not even a new engine lifts it.
+    with closing(sqlite3.connect(server.data_dir / "catalog.sqlite")) as database, database:
+        database.execute("DELETE FROM builds")
+    server = start("--workers=2")
     served, healthy = server.model("divide"), server.model(healthy.name)
+    served.infer(SOUND)
+    wait_for(lambda: engine_of(server, served)["optimization"] == "all")
 
     def offend(_):
         with Wire(server) as wire:
@@ -90,8 +96,8 @@ def test_of_those_running_at_a_crash_only_the_one_that_crashes_again_stays_confi
             wire.send(infer_bytes(innocent, FOREVER))
         crash(frail, guilty)
     assert all(engine_of(frail, suspect)["confined_until"] for suspect in (guilty, innocent))
-    assert innocent.infer({"n": 10**6 + 3})["y"] == 3
     assert "crashed" in guilty.post(FATAL).text
+    assert innocent.infer({"n": 10**6 + 3})["y"] == 3
     wait_for(lambda: engine_of(frail, guilty)["confined_until"] is None)
 
     wait_for(lambda: not engine_of(frail, innocent)["confined"])

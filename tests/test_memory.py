@@ -4,12 +4,20 @@ import hashlib
 import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
+from types import SimpleNamespace as Bag
+from weakref import WeakSet
 
 import numpy as np
 import pytest
 
+from tensorkiln import machine
+from tensorkiln.errors import NotReady
+from tensorkiln.serving import resident
+from tensorkiln.serving.flight_recorder import FlightRecorder
+from tensorkiln.serving.pool import Pool
+from tensorkiln.serving.watchdog import Watchdog
 from tests.networks import assert_close, floats, mlp, model, reference
 from tests.server import Server, wait_for
 from tests.strain import FILL, meanwhile, wide
@@ -177,3 +185,49 @@ def test_an_engine_that_the_runtime_refuses_gives_way_to_the_portable_model(tigh
     twin = tight.serve(mlp(), optimize="basic")
     assert_close(twin.infer(X), reference(mlp(), X))
     assert tight.model(twin.name).engine["optimization"] == "portable"
+
+
+def test_a_full_gpu_gives_up_its_own_engines_until_the_new_one_fits(tmp_path, monkeypatch):
+    on_gpus = WeakSet()
+
+    class Engine:
+        def __init__(self, info, *_):
+            self.info = info
+            if (
+                info.takes + sum(each.info.takes for each in on_gpus if each.info.gpu == info.gpu)
+                > 2
+            ):
+                raise RuntimeError("Failed to allocate memory for requested buffer of size 1024")
+            on_gpus.add(self)
+
+        def run(self, inputs, **_):
+            return inputs
+
+    monkeypatch.setattr(resident, "load_compiled", Engine)
+    watchdog = Watchdog(None, None, FlightRecorder())
+    residence = Bag(pool=Pool(1 << 40), watchdog=watchdog, cores=1, ceiling=Bag(lifted=nullcontext))
+    files = Bag(folder=tmp_path, size=0, watched={}, changed=lambda: False)
+
+    def used(gpu, takes):
+        cell = Bag(plan=Bag(info=Bag(device="cuda", gpu=gpu, takes=takes, confined=False)))
+        engine = resident.Resident(residence, "1" * 64, None, files, cell, None)
+        assert engine.run(X) is X
+        return engine
+
+    engines = [used(1, 2), used(0, 1), used(0, 1)]
+    wait_for(lambda: all(engine.has_had_its_turn() for engine in engines))
+    engines.append(used(0, 1))
+    assert [engine.loaded for engine in engines] == [True, False, True, True]
+    with pytest.raises(NotReady, match="Failed to allocate"):
+        used(0, 3)
+
+
+def test_the_tightest_limit_on_tasks_counts(tmp_path):
+    files = {"proc/self/cgroup": "0::/pod/container"}
+    for group, current, limit in [("pod", 90, 100), ("pod/container", 10, "max")]:
+        files[f"sys/fs/cgroup/{group}/pids.current"] = current
+        files[f"sys/fs/cgroup/{group}/pids.max"] = limit
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert machine.share_of_tasks(tmp_path) == 0.9

@@ -51,7 +51,7 @@ class Cell:
 
     def __post_init__(self) -> None:
         runtime = self.plan.info.runtime
-        module = COMPILED.get(runtime, f"{__package__}.{runtime}")
+        module = COMPILED.get(runtime, f"{__package__}.{runtime}").partition(":")[0]
         self.nursery = _nurseries.setdefault(runtime, Nursery(f"{hosted.__name__}:serve", module))
 
 

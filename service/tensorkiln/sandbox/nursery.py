@@ -20,6 +20,7 @@ import msgspec
 import psutil
 
 from tensorkiln.sandbox.child import Order, run_confined
+from tensorkiln.sandbox.frameworks import preload
 from tensorkiln.sandbox.launcher import start_python
 
 MOST_DESCRIPTORS = 128
@@ -59,7 +60,7 @@ def inherited() -> list[int]:
 def _ask(link: socket.socket, order: Order, descriptors: Sequence[int]) -> psutil.Process:
     socket.send_fds(link, [msgspec.json.encode(order)], descriptors)
     if not (pid := link.recv(32)):
-        raise ConnectionError("the runtime could not be imported")
+        raise ConnectionError("the nursery has died")
     return psutil.Process(int(pid))
 
 
@@ -72,8 +73,8 @@ def _close(link: socket.socket, process: subprocess.Popen[bytes]) -> None:
 
 
 def main(entry: str, *imports: str) -> None:
-    for name in (entry, *imports):
-        pkgutil.resolve_name(name)
+    pkgutil.resolve_name(entry)
+    preload(imports)
     # The kernel reaps the children.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     link = socket.socket(fileno=sys.stdin.fileno())

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from tensorkiln import machine
 from tensorkiln.runtimes import ort
 from tensorkiln.serving import memory
 from tensorkiln.serving.flight_recorder import FlightRecorder
@@ -31,8 +32,9 @@ class Residence:
         self.watchdog = Watchdog(settings, store, recorder)
         self.errands = ThreadPoolExecutor(8, thread_name_prefix="loader")
         arena = settings.run_memory // settings.workers
-        requests = settings.max_queue_bytes + _REQUEST_GROWTH * settings.max_request
-        self.ceiling = memory.Ceiling(arena + requests, cores)
+        # Bounded, or in a small container the kernel's killer would come before the ceiling.
+        parsing = min(_REQUEST_GROWTH * settings.max_request, machine.memory_bytes() // 8)
+        self.ceiling = memory.Ceiling(arena + settings.max_queue_bytes + parsing, cores)
         self.untidy = False
         """Something has been freed that the system should get back."""
         self.terms: dict[str, float] = {}
