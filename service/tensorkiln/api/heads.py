@@ -1,8 +1,9 @@
 """Judges the head of a request: whether the fast lane may take it, and what it asks for."""
 
-from dataclasses import dataclass
+import re
 
 import httptools
+import msgspec
 
 from tensorkiln.api.compression import reply_coding
 from tensorkiln.api.context import Services
@@ -16,12 +17,13 @@ from tensorkiln.serving.registry import Route, route_of
 
 _HEADER_LENGTH = HEADER_LENGTH.encode()
 _NOT_PLAIN = {b"expect", b"transfer-encoding", b"content-encoding", b"upgrade"}
+# A proxy gives these new values in every request, and the values have no bearing on the verdict.
+_TAG = re.compile(rb"\r\n(?i:(x-request-id|traceparent)): ([!-~]{2,})(?=\r\n|\Z)")
 _LONGEST_HEAD = 8192
 _REMEMBERED_HEADS = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
+class Head(msgspec.Struct, frozen=True):
     route: Route
     codec: type[Codec[Body, Body]]
     length: int
@@ -44,6 +46,19 @@ def judge(text: bytes, services: Services) -> Head | None:
     """`text` is all that comes before the empty line."""
     if not text.startswith(b"POST ") or len(text) > _LONGEST_HEAD:
         return None
+    pieces = _TAG.split(text)
+    if len(pieces) == 1:
+        return _remember(text, services)
+    tags = list(zip(pieces[1::3], pieces[2::3], strict=True))
+    pieces[1::3] = [b"\r\n%s: " % name for name, _ in tags]
+    pieces[2::3] = [b"-"] * len(tags)
+    text = b"".join(pieces)
+    head = KNOWN.get(text) or _remember(text, services)
+    # Of two fields with one name, a visit reads the later.
+    return head and msgspec.structs.replace(head, fields=head.fields + tags)
+
+
+def _remember(text: bytes, services: Services) -> Head | None:
     try:
         head = _judge(_Parsed(text), services)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade, KilnError):
