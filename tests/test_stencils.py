@@ -63,13 +63,33 @@ def test_odd_values_are_read_as_by_the_codec_or_not_at_all(kind, datatype):
             values[place] = value
             bodies = [plain, body_for(kind, datatype, values), plain]
             try:
-                inputs = stencil.read(bodies)
+                inputs, _ = stencil.read(bodies)
             except Misfit:
                 continue
             taken.add(value)
             expected = joined([codec.decode((body, None)).inputs for body in bodies])
             assert bits(inputs) == bits(expected), value
     assert {"0", " 7 "} <= taken
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_each_reply_gets_the_id_of_its_request(first):
+    def body(text):
+        inputs = json.loads(body_for(OipCodec, "FP32", "1234"))["inputs"]
+        members = [f'"id":"{text}"', f'"inputs":{json.dumps(inputs)}']
+        return ("{" + ",".join(members if first else members[::-1]) + "}").encode()
+
+    codec = codec_for(OipCodec, "FP32")
+    request = codec.decode((body("1"), None))
+    reader = JsonStencil(codec, body("1"), request)
+    writer = ReplyStencil(codec, request.inputs, request.form, reader.tag)
+    bodies = [body(text) for text in ("", "a b/%s", "[1],{}", "x" * 500)]
+    inputs, tags = reader.read(bodies)
+    decoded = [codec.decode((each, None)) for each in bodies]
+    assert writer.write(inputs, 4, tags) == [codec.encode(d.inputs, d.form) for d in decoded]
+    for text in ("é", "\\u0041", "\t", 'a","outputs":[{"name":"a"}],"z":"'):
+        with pytest.raises(Misfit):
+            reader.read([body("1"), body(text)])
 
 
 def test_two_broken_requests_do_not_make_two_whole_ones():
@@ -110,8 +130,10 @@ def test_replies_are_written_as_by_the_codec(batch, form):
     try:
         if form == "binary":
             bodies = [encode_request(each, True)[0] for each in many]
-            assert bits(BinaryStencil(codec, message, request).read(bodies)) == bits(joined(many))
-        replies = ReplyStencil(codec, ones, request.form).write(joined(many), len(many))
+            assert bits(BinaryStencil(codec, message, request).read(bodies)[0]) == bits(
+                joined(many)
+            )
+        replies = ReplyStencil(codec, ones, request.form).write(joined(many), len(many), [])
     except Misfit:
         finite = all(np.isfinite(array).all() for array in joined(many).values())
         # The rows of two outputs alternate, and one byte is soon found twice.

@@ -32,7 +32,7 @@ def sweep(plan: Plan) -> Table:
         json, binary = (
             oip.encode(ours.server.url, MLP.name, MLP.feed(), e) for e in ("JSON", "binary")
         )
-        # A timeout keeps a request off the express, as an id of its own does.
+        # A timeout keeps a request off the express.
         timed = orjson.dumps(orjson.loads(json.body) | {"parameters": {"timeout": 30_000_000}})
         turn = partial(_turn, ours, max(1, plan.seconds // 3))
         crowd = MLP.connections

@@ -1,4 +1,4 @@
-"""Reads and writes many messages at once, where they differ only in their numbers.
+"""Reads and writes many messages at once, where they differ only in their numbers and their id.
 
 A stencil is cut by probing a codec with numbers that can be found again, so it works for any HTTP
 protocol. It never explains a fault: it gives up, and leaves the messages to the codec.
@@ -6,14 +6,14 @@ protocol. It never explains a fault: it gives up, and leaves the messages to the
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 import simdjson
 
 from tensorkiln.errors import KilnError
-from tensorkiln.protocols.codec import Body, Codec, Decoded
+from tensorkiln.protocols.codec import Body, Codec, Decoded, OtherSignature
 from tensorkiln.protocols.json_body import NEGATIVE_ZERO
 from tensorkiln.protocols.json_tensors import TensorReader, to_json, wide_dtype
 from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
@@ -22,22 +22,33 @@ _LIST = re.compile(rb"\[[-+.\deE \t\r\n,\[\]]*\]")
 _NUMBER = re.compile(rb"[-+.\deE]+")
 _NOT_PUNCTUATION = b"-+.0123456789eE \t\r\n"
 _BUFFER_TYPES: dict[str, Any] = {"f": "d", "i": "i", "u": "u"}
-_MOST_LISTS = 64
+_STRING = re.compile(rb':\s*"([^"\\]*)"')
+# The characters that stand for themselves in a JSON string, whoever writes it.
+_VERBATIM = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
+_MARK = b"mark-of-a-stencil"
+_MOST_PROBES = 128
 
 
 class Misfit(Exception):
     """The stencil cannot vouch for these messages."""
 
 
+class Tag(NamedTuple):
+    """A string of the request that the reply repeats, such as its id."""
+
+    found: re.Match[bytes]
+    marked_form: object
+    """The form of the request with `_MARK` for that string."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Field:
-    """The list of numbers that is one input, and the text that follows it."""
+    """The list of numbers that is one input."""
 
     name: str
     datatype: str
     shape: Shape
     punctuation: bytes
-    follower: bytes
 
     def read(self, lists: list[bytes]) -> Array:
         count = len(lists)
@@ -60,44 +71,47 @@ class _Field:
 class JsonStencil:
     def __init__(self, codec: Codec[Body, Body], body: bytes, request: Decoded) -> None:
         """`request` is what the codec made of `body`."""
-        lists = list(_LIST.finditer(body))
-        if len(lists) > _MOST_LISTS or not all(map(_is_numeric, request.inputs.values())):
+        lists, strings = list(_LIST.finditer(body)), list(_STRING.finditer(body))
+        too_many = len(lists) + len(strings) > _MOST_PROBES
+        if too_many or not all(map(_is_numeric, request.inputs.values())):
             raise Misfit
-        found = [(name, at) for at in lists if (name := _input_at(at, codec, request))]
-        if not found or sorted(name for name, _ in found) != sorted(request.inputs):
+        named = [(name, at) for at in lists if (name := _input_at(at, codec, request))]
+        if not named or sorted(name for name, _ in named) != sorted(request.inputs):
             raise Misfit
-        self.prefix, self.suffix = body[: found[0][1].start()], body[found[-1][1].end() :]
-        ends = [at.start() for _, at in found[1:]] + [len(body)]
-        self._fields = [
-            _Field(
-                name,
-                DATATYPES[request.inputs[name].dtype],
-                request.inputs[name].shape,
-                at[0].translate(None, _NOT_PUNCTUATION),
-                body[at.end() : end],
-            )
-            for (name, at), end in zip(found, ends, strict=True)
-        ]
-        if not _equal(self.read([body]), request.inputs):
+        holes: dict[tuple[int, int], _Field | None] = {}
+        for name, at in named:
+            array, punctuation = request.inputs[name], at[0].translate(None, _NOT_PUNCTUATION)
+            holes[at.span()] = _Field(name, DATATYPES[array.dtype], array.shape, punctuation)
+        self.tag = next(filter(None, (_tag_at(at, codec, request) for at in strings)), None)
+        if self.tag:
+            holes[self.tag.found.span(1)] = None
+        self._fields = [holes[span] for span in sorted(holes)]
+        self.prefix, *self._between, self.suffix = _around(body, sorted(holes))
+        if not _equal(self.read([body])[0], request.inputs):
             raise Misfit
 
-    def read(self, bodies: list[bytes]) -> Tensors:
-        """The inputs of bodies that have the prefix and the suffix, joined on their first axis."""
-        between = slice(len(self.prefix), -len(self.suffix) or None)
-        rests = [body[between] for body in bodies]
-        inputs = {}
-        for field in self._fields[:-1]:
-            parts = [rest.partition(field.follower) for rest in rests]
-            inputs[field.name] = field.read([part[0] for part in parts])
-            rests = [part[2] for part in parts]
-        inputs[self._fields[-1].name] = self._fields[-1].read(rests)
-        return inputs
+    def read(self, bodies: list[bytes]) -> tuple[Tensors, list[bytes]]:
+        """Of bodies with the prefix and the suffix: the inputs, joined, and any tags."""
+        inside = slice(len(self.prefix), -len(self.suffix) or None)
+        columns = [[body[inside] for body in bodies]]
+        for literal in self._between:
+            parts = [rest.partition(literal) for rest in columns.pop()]
+            if b"" in [part[1] for part in parts]:
+                raise Misfit
+            columns += [part[0] for part in parts], [part[2] for part in parts]
+        inputs, tags = {}, []
+        for field, column in zip(self._fields, columns, strict=True):
+            if field:
+                inputs[field.name] = field.read(column)
+            elif b"".join(tags := column).translate(None, _VERBATIM):
+                raise Misfit
+        return inputs, tags
 
 
 class BinaryStencil:
     """For requests with one and the same JSON, which the bytes of every input follow."""
 
-    suffix = b""
+    suffix, tag = b"", None
 
     def __init__(self, codec: Codec[Body, Body], message: Body, request: Decoded) -> None:
         body, json_length = message
@@ -108,26 +122,28 @@ class BinaryStencil:
         probe, trial = (self.prefix + random.bytes(len(body) - start) for _ in range(2))
         self._fields = []
         for name, array in codec.decode((probe, json_length)).inputs.items():
-            at = probe.find(array.tobytes(), start)
-            if at < 0 or at != probe.rfind(array.tobytes()):
+            if not (span := _only_span(probe, array.tobytes(), start)):
                 raise Misfit
-            self._fields.append((name, slice(at, at + array.nbytes), array.dtype, array.shape[1:]))
+            self._fields.append((name, slice(*span), array.dtype, array.shape[1:]))
         for each in (body, trial):
-            if not _equal(self.read([each]), codec.decode((each, json_length)).inputs):
+            if not _equal(self.read([each])[0], codec.decode((each, json_length)).inputs):
                 raise Misfit
 
-    def read(self, bodies: list[bytes]) -> Tensors:
+    def read(self, bodies: list[bytes]) -> tuple[Tensors, list[bytes]]:
         if {*map(len, bodies)} != {self._length}:
             raise Misfit
         table = np.frombuffer(b"".join(bodies), np.uint8).reshape(len(bodies), -1)
-        return {
+        inputs = {
             name: table[:, columns].copy().view(dtype).reshape(-1, *row)
             for name, columns, dtype, row in self._fields
         }
+        return inputs, []
 
 
 class ReplyStencil:
-    def __init__(self, codec: Codec[Body, Body], outputs: Tensors, form: object) -> None:
+    def __init__(
+        self, codec: Codec[Body, Body], outputs: Tensors, form: object, tag: Tag | None = None
+    ) -> None:
         """For outputs that are like these in type and shape."""
         if not all(map(_is_numeric, outputs.values())):
             raise Misfit
@@ -137,34 +153,39 @@ class ReplyStencil:
             {name: _like(array, random, *span) for name, array in outputs.items()}
             for span in ((0.8, 1), (0.1, 0.7))
         )
-        text, self._json_length = codec.encode(probe, form)
+        text, self._json_length = codec.encode(probe, tag.marked_form if tag else form)
         self._layouts = {name: (array.dtype, array.shape) for name, array in outputs.items()}
         # An output is written flat, or nested, or as raw bytes, or not at all.
-        found: list[tuple[int, int, str, Shape | None]] = []
+        holes: dict[tuple[int, int], tuple[str, Shape | None] | None] = {}
         for name, array in probe.items():
             for shape in [None] if self._json_length else [(array.size,), array.shape]:
-                (numbers,) = _numbers(array, 1, shape)
-                if text.count(numbers) == 1:
-                    found.append((text.index(numbers), len(numbers), name, shape))
+                if span := _only_span(text, _numbers(array, 1, shape)[0]):
+                    holes[span] = name, shape
                     break
-        found.sort()
-        ends = [0] + [start + length for start, length, _, _ in found]
-        starts = [start for start, _, _, _ in found] + [len(text)]
-        literals = (text[end:start] for end, start in zip(ends, starts, strict=True))
+        if tag:
+            # Tags differ in length, and so would the JSON before binary data.
+            if self._json_length or not (span := _only_span(text, _MARK)):
+                raise Misfit
+            holes[span] = None
+        self._fields = [holes[span] for span in sorted(holes)]
+        literals = _around(text, sorted(holes))
         self._template = b"%s".join(literal.replace(b"%", b"%%") for literal in literals)
-        self._fields = [(name, shape) for _, _, name, shape in found]
         self.length = len(text)
-        if not found or self.write(trial, 1) != [codec.encode(trial, form)]:
+        tags = [tag.found[1]] if tag else []
+        if not holes or self.write(trial, 1, tags) != [codec.encode(trial, form)]:
             raise Misfit
 
-    def write(self, outputs: Tensors, count: int) -> list[Body]:
+    def write(self, outputs: Tensors, count: int, tags: list[bytes]) -> list[Body]:
         """The replies to `count` requests, whose outputs are joined on their first axis."""
         for name, (dtype, shape) in self._layouts.items():
             array = outputs[name]
             if array.dtype != dtype or array.shape != (count * shape[0], *shape[1:]):
                 raise Misfit
         template, json_length = self._template, self._json_length
-        columns = [_numbers(outputs[name], count, shape) for name, shape in self._fields]
+        columns = [
+            _numbers(outputs[field[0]], count, field[1]) if field else tags
+            for field in self._fields
+        ]
         return [(template % numbers, json_length) for numbers in zip(*columns, strict=True)]
 
 
@@ -177,10 +198,7 @@ def _input_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded
         numbers = iter(probe)
         pieces = _NUMBER.split(found[0])
         probed = b"".join(b"%s%d" % (piece, next(numbers)) for piece in pieces[:-1]) + pieces[-1]
-        body = found.string[: found.start()] + probed + found.string[found.end() :]
-        try:
-            other = codec.decode((body, None))
-        except KilnError:
+        if not (other := _decoded_with(probed, found.span(), found.string, codec)):
             return None
         for name, array in request.inputs.items():
             if array.size == count and not np.array_equal(array.ravel(), probe):
@@ -188,6 +206,33 @@ def _input_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded
                 if other.form == request.form and _equal(other.inputs, expected):
                     return name
     return None
+
+
+def _tag_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded) -> Tag | None:
+    other = _decoded_with(_MARK, found.span(1), found.string, codec)
+    if other and other.form != request.form and _equal(other.inputs, request.inputs):
+        return Tag(found, other.form)
+    return None
+
+
+def _decoded_with(
+    probe: bytes, span: tuple[int, int], body: bytes, codec: Codec[Body, Body]
+) -> Decoded | None:
+    try:
+        return codec.decode((probe.join(_around(body, [span])), None))
+    except (KilnError, OtherSignature):
+        return None
+
+
+def _around(text: bytes, spans: list[tuple[int, int]]) -> list[bytes]:
+    """The text before, between and after spans that are in order."""
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _only_span(text: bytes, part: bytes, start: int = 0) -> tuple[int, int] | None:
+    at = text.find(part, start)
+    return (at, at + len(part)) if 0 <= at == text.rfind(part) else None
 
 
 def _numbers(array: Array, count: int, shape: Shape | None) -> list[bytes]:

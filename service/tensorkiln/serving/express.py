@@ -86,8 +86,8 @@ class Express:
         text = 25 * sum(array.size for array in outputs.values())
         if text > 2 * AT_ONCE_TEXT:
             raise Misfit
-        writer = ReplyStencil(self._codec, outputs, request.form)
-        if writer.length + text > most_bytes:
+        writer = ReplyStencil(self._codec, outputs, request.form, reader.tag)
+        if writer.length + text + AT_ONCE_TEXT > most_bytes:
             raise Misfit
         commas = body.count(b",") if json_length is None else None
         return Load(json_length, reader.prefix, reader.suffix, reader, writer, lane, rows, commas)
@@ -113,11 +113,11 @@ class Express:
         if not self._batcher.engine.loaded or began > came + _PATIENCE_SECONDS:
             raise Misfit
         count, rows = len(bodies), len(bodies) * load.rows
-        inputs = load.reader.read(bodies)
+        inputs, tags = load.reader.read(bodies)
         ran = monotonic()
         outputs = self._scheduler.run_now(self._batcher, load.lane, inputs, rows)
         ended = monotonic()
-        answers = load.writer.write(outputs, count)
+        answers = load.writer.write(outputs, count, tags)
         # All count as having come with the first, and as queued for the time not spent on parsing.
         self._tally.served(count, rows, came, came + ran - began, ran, ended, monotonic())
         self._tally.batch(rows)
