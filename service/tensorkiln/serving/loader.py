@@ -21,7 +21,7 @@ from tensorkiln.serving.residence import Residence
 from tensorkiln.serving.resident import Resident
 from tensorkiln.store import Store
 from tensorkiln.store.blobs import Damaged
-from tensorkiln.store.catalog import Version
+from tensorkiln.store.versions import Version
 
 log = logging.getLogger(__name__)
 
