@@ -45,7 +45,6 @@ class Resident:
     ) -> None:
         self.info: EngineInfo = cell.plan.info
         self.loaded = False
-        self.damaged = False
         self.size = files.size + _OVERHEAD
         """Bytes: a guess until it has been loaded once."""
         self.used_at = self._loaded_at = self._turn_ends = 0.0
@@ -58,6 +57,7 @@ class Resident:
         self._engine: Engine | None = None
         self._loading = threading.Lock()
         self._waking: Future[None] | None = None
+        self._restoring: Future[object] | None = None
         self._warm = False
         finalize(self, setattr, residence, "untidy", True)
 
@@ -175,9 +175,9 @@ class Resident:
 
     def _check_files(self) -> None:
         if self._files.changed():
-            if not self.damaged:
-                self.damaged = True
-                self._residence.errands.submit(self._on_damage)
+            asked = self._restoring
+            if asked is None or (asked.done() and asked.exception()):
+                self._restoring = self._residence.errands.submit(self._on_damage)
             raise NotReady("the model's files changed on the server's disk; it is being restored")
 
     def _run_alone(self, failure: Exception, inputs: Tensors, cancel: Cancel | None) -> Tensors:
