@@ -116,18 +116,19 @@ class Postgres(_Daemon):
         # Without fsync, only a crash of the whole machine loses anything.
         self.command = ("postgres", "-D", "data", "-h", HOST, "-p", self.port, "-k", "", "-F")
 
-    def url(self, database="postgres"):
-        return f"postgresql://kiln:{self.password}@{HOST}:{self.port}/{database}"
+    def url(self):
+        return f"postgresql://kiln:{self.password}@{HOST}:{self.port}/postgres"
 
     def answers(self):
         with suppress(psycopg.OperationalError), psycopg.connect(self.url()):
             return True
 
-    def new_database(self):
+    def new_catalog(self):
+        """The URL of an empty schema, which is far quicker to make than a database."""
         name = f"kiln{next(_serial)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url()}?options=-csearch_path%3D{name}"
 
 
 class _Weed(_Daemon):
@@ -224,6 +225,6 @@ class Backends:
     def new_store(self):
         """The environment of a process on a store that is still empty."""
         return self.s3.env | {
-            "TENSORKILN_DATABASE_URL": self.postgres.new_database(),
+            "TENSORKILN_DATABASE_URL": self.postgres.new_catalog(),
             "TENSORKILN_BLOB_URL": self.s3.new_prefix(),
         }

@@ -97,6 +97,18 @@ def test_a_replica_on_other_hardware_serves_the_portable_model_and_builds_its_ow
     assert cluster.query("SELECT count(DISTINCT target) FROM builds") == [(2,)]
 
 
+def test_a_replica_says_which_runtime_it_lacks(cluster):
+    here, there = cluster.apis
+    here.serve(scale(6), "exotic")
+    rename = """document = replace(document::text, '"onnxruntime"', '"absent"')::json"""
+    mine = "recipe IN (SELECT recipe FROM versions WHERE name = 'exotic')"
+    for table in ("portables", "builds"):
+        assert cluster.query(f"UPDATE {table} SET {rename} WHERE {mine} RETURNING recipe")
+    refusal = there.http.post("/v2/models/exotic/infer", content=ONE)
+    assert refusal.status_code == 503
+    assert "runs on absent, which this server lacks" in refusal.json()["error"]
+
+
 @pytest.mark.parametrize("fault", ["down", "hung"])
 @pytest.mark.parametrize("service", ["postgres", "s3"])
 def test_in_an_outage_loaded_models_answer_and_uploads_get_503(cluster, backends, service, fault):
@@ -182,12 +194,12 @@ def test_under_load_and_kills_no_acknowledged_upload_is_lost_or_published_twice(
     [
         (lambda url: url.replace("kiln:", "kiln:wrong"), (), "password authentication failed"),
         (lambda url: url.replace("kiln:", "kiln:at@"), (), "with %40 for @"),
-        (lambda url: url, ("--api-key", "key"), "must share one admin key"),
+        (lambda url: url, ("--api-key", "sesame"), "must share one admin key"),
     ],
     ids=["wrong password", "bad URL", "no admin key"],
 )
 def test_a_bad_start_says_why_without_the_password(backends, tmp_path, change, flags, message):
-    url = change(backends.postgres.new_database())
+    url = change(backends.postgres.new_catalog())
     server = Command("serve", tmp_path, "--port", "0", "--database-url", url, *flags)
     assert server.process.wait(60)
     assert message in server.log

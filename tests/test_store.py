@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tensorkiln.documents import Build, EngineInfo, Portable, Problem
-from tensorkiln.errors import InvalidRequest, KilnError, NotFound
+from tensorkiln.errors import InvalidRequest, KilnError, NotFound, Unavailable
 from tensorkiln.report import Report, Verification
 from tensorkiln.settings import WorkerSettings
 from tensorkiln.store import Store, jobs, schema
@@ -357,10 +358,42 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(site, store, monkeypatch)
 
 
 @shared_only
+def test_readers_of_one_blob_share_one_copy(site, store):
+    upload(store)
+    replica = site.open()
+
+    def inode():
+        with replica.blobs.checkout({"file": sha(b"bytes")}) as folder:
+            return (folder / "file").stat().st_ino
+
+    assert len(set(at_once(*[inode] * 4))) == 1
+
+
+@shared_only
+def test_missing_keys_are_an_error_where_the_instance_may_not_be_asked(site, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        if name not in ("AWS_EC2_METADATA_DISABLED", "AWS_ENDPOINT_URL"):
+            monkeypatch.delenv(name)
+    with pytest.raises(KilnError, match="needs AWS_ACCESS_KEY_ID"):
+        site.open()
+
+
+@shared_only
+def test_a_wrong_key_refuses_the_upload_and_the_log_says_why(site, monkeypatch, caplog):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    with pytest.raises(Unavailable):
+        upload(site.open())
+    assert "SignatureDoesNotMatch" in caplog.text
+    assert "not-the-secret" not in caplog.text
+
+
+@shared_only
 def test_a_process_that_would_keep_files_elsewhere_is_refused(site, store):
     upload(store)
     with pytest.raises(KilnError, match="name it with --blob-url"):
         site.open(blob_url=None)
+    with pytest.raises(KilnError, match="does not hold this catalog's files"):
+        site.open(blob_url="s3://kiln/mistyped")
 
 
 @shared_only

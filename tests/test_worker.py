@@ -10,12 +10,15 @@ import pytest
 
 from tensorkiln.compiler import job
 from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Task
+from tensorkiln.errors import Unavailable
 from tensorkiln.runtimes.target import Target
 from tensorkiln.sandbox.launcher import Sandbox
 from tensorkiln.settings import WorkerSettings
 from tensorkiln.store import Store, jobs
+from tensorkiln.store.blobs import Blobs
 from tensorkiln.store.jobs import Claimant
 from tensorkiln.store.migrate import migrate
+from tensorkiln.worker import lease
 from tensorkiln.worker.loop import MAX_ATTEMPTS, Worker
 from tests.networks import scale
 from tests.server import wait_for
@@ -115,6 +118,26 @@ def test_an_engine_for_another_target_is_built_without_the_upload(bench):
     assert (bench.tasks[-1].parts, bench.tasks[-1].portable) == ([], before.portable)
     assert bench.version().portable == before.portable
     assert bench.version().build.engine.batching_reason == "build 2"
+
+
+def test_a_short_outage_costs_no_second_compile_and_a_long_one_no_attempt(bench, monkeypatch):
+    stage, refusals = Blobs.stage, [Unavailable("down")]
+
+    def unsteady(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return stage(*arguments)
+
+    bench.upload()
+    bench.upload("later", 3)
+    monkeypatch.setattr(Blobs, "stage", unsteady)
+    assert bench.work()
+    assert (bench.version().state, len(bench.tasks), refusals) == ("ready", 1, [])
+
+    monkeypatch.setattr(lease, "OUTAGE_SECONDS", 0.1)
+    refusals.append(Unavailable("down"))
+    assert bench.work()
+    assert bench.store.jobs.claim(Claimant("another")).attempts == 1
 
 
 def test_a_job_that_kills_its_workers_fails_and_the_queue_moves_on(bench):

@@ -11,7 +11,8 @@ from benchmarks.rounds import Sample, alternate, medians
 from benchmarks.suites import Plan
 from tests.backends import Backends, missing
 
-RATE_GOAL, START_GOAL_SECONDS = 0.97, 3
+RATE_GOAL, START_GOAL_SECONDS, FOLLOW_GOAL_SECONDS = 0.97, 3, 2
+_REPLICA = {"TENSORKILN_NO_COMPILE": "true"}
 
 
 def compare(plan: Plan) -> Table:
@@ -30,15 +31,21 @@ def compare(plan: Plan) -> Table:
                 contenders[name] = partial(each.server.measure, *load)
             samples = alternate(contenders, plan.rounds)
             with shared.server.turn():
+                samples |= alternate({"delete": partial(_follow, shared, store)}, plan.rounds)
                 shared.upload(MINILM.name, MINILM.path.read_bytes())
         samples |= alternate({"new replica": partial(_first_answer, store)}, plan.rounds)
 
     own, far = (medians(samples[name])["rate"] for name in contenders)
-    start = medians(samples["new replica"])
+    start, follow = medians(samples["new replica"]), medians(samples["delete"])["seconds"]
     rows = [
         ["tiny MLP on SQLite and a folder, requests/s", figure(own), ""],
         ["tiny MLP on PostgreSQL and S3, requests/s", figure(far), ""],
         ["the second ÷ the first", figure(far / own), at_least(far / own, RATE_GOAL)],
+        [
+            "a delete reaches another replica, s",
+            figure(follow),
+            at_most(follow, FOLLOW_GOAL_SECONDS),
+        ],
         ["new replica, start to ready, s", figure(start["ready_s"]), ""],
         [
             "new replica, start to its first MiniLM answer, s",
@@ -51,11 +58,25 @@ def compare(plan: Plan) -> Table:
     )
 
 
+def _follow(writer: kiln.Kiln, store: dict[str, str]) -> Sample:
+    """New defaults and aliases travel the same way, but add the time to load an engine."""
+    writer.upload("doomed", MLP.path.read_bytes(), cached=True)
+    with kiln.start(store | _REPLICA) as reader:
+        request = oip.encode(reader.server.url, "doomed", MLP.feed(), "JSON")
+        request.send().raise_for_status()
+        start = time.perf_counter()
+        oip.http.delete(f"{writer.server.url}/v2/models/doomed").raise_for_status()
+        while request.send().is_success:
+            if time.perf_counter() - start > 10 * FOLLOW_GOAL_SECONDS:
+                raise BenchmarkError("a replica goes on serving a model that was deleted")
+        return {"seconds": time.perf_counter() - start}
+
+
 def _first_answer(store: dict[str, str]) -> Sample:
     """The data folder is empty, so the engine has to be downloaded."""
     feed, _ = MINILM.cases[0]
     start = time.perf_counter()
-    with kiln.start(store | {"TENSORKILN_NO_COMPILE": "true"}) as replica:
+    with kiln.start(store | _REPLICA) as replica:
         ready = time.perf_counter()
         oip.encode(replica.server.url, MINILM.name, feed, "binary").send().raise_for_status()
         answered = time.perf_counter()

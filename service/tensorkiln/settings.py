@@ -82,7 +82,7 @@ class WorkerSettings(BaseSettings):
     @classmethod
     def _postgres_url(cls, url: SecretStr | None) -> SecretStr | None:
         login, host = r"[^:/@]*(:[^@]*)?@", r"(\[[0-9a-f:]+\]|[^:/@]*)(:[0-9]{1,5})?"
-        form = rf"postgres(ql)?(\+psycopg)?://({login})?{host}/[^/@?]+(\?.*)?"
+        form = rf"postgres(ql)?(\+psycopg)?://({login})?{host}/[^/@?]+(\?[^@]*)?"
         if url is not None and not re.fullmatch(form, url.get_secret_value()):
             raise ValueError(
                 "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %40 for @ in a password"

@@ -1,8 +1,10 @@
 """Creates a store, or brings one up to the current format. Any number may try at once."""
 
+from contextlib import suppress
+
 import sqlalchemy as sa
 
-from tensorkiln.errors import KilnError
+from tensorkiln.errors import KilnError, Unavailable
 from tensorkiln.settings import WorkerSettings
 from tensorkiln.store import disk
 from tensorkiln.store.database import Database
@@ -21,7 +23,7 @@ def migrate(settings: WorkerSettings) -> None:
         with disk.locked(settings.data_dir), database.migration() as connection:
             if _format_of(connection) != FORMAT:
                 _upgrade(connection)
-            _check_blob_url(connection, settings)
+        _check_blob_url(database, settings.blob_url)
     finally:
         database.close()
 
@@ -46,15 +48,25 @@ def _upgrade(connection: sa.Connection) -> None:
         raise KilnError(f"the catalog was written by a newer tensorkiln: {error}") from error
 
 
-def _check_blob_url(connection: sa.Connection, settings: WorkerSettings) -> None:
+def _check_blob_url(database: Database, url: str | None) -> None:
     """A process that kept files elsewhere would acknowledge uploads that no other can read."""
-    has_models, has_objects = connection.execute(
-        sa.select(sa.exists(versions.select()), sa.exists(objects.select()))
-    ).one()
-    if has_models and has_objects and not settings.blob_url:
-        raise KilnError("this catalog's files are in a bucket; name it with --blob-url")
-    if has_models and not has_objects and settings.blob_url:
+    with database.read() as connection:
+        query = sa.select(sa.exists(versions.select()), sa.exists(objects.select()))
+        has_models, has_objects = connection.execute(query).one()
+    if not has_models:
+        return
+    if url is None:
+        if has_objects:
+            raise KilnError("this catalog's files are in a bucket; name it with --blob-url")
+        return
+    if not has_objects:
         raise KilnError(
             "this catalog's files are in a data folder, not in a bucket; "
             "leave out --blob-url, or upload the models to a new catalog"
         )
+    from tensorkiln.store.blobs.bucket import Bucket
+
+    # With the bucket down, a replica can still serve what it has cached.
+    with suppress(Unavailable):
+        if Bucket(url, database).is_foreign():
+            raise KilnError(f"{url} does not hold this catalog's files; check --blob-url")

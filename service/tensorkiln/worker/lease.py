@@ -13,6 +13,8 @@ from tensorkiln.store.jobs import LEASE_SECONDS, Claimant, Job, Jobs
 
 T = TypeVar("T")
 
+# After this the job goes back, since the fault may be this worker's alone.
+OUTAGE_SECONDS = 60.0
 _RENEW_SECONDS = LEASE_SECONDS / 5
 _REPORT_SECONDS, _GIVE_WAY_SECONDS, _RETRY_SECONDS = 0.5, 0.1, 0.5
 
@@ -24,6 +26,7 @@ class Lease:
         self.stop = threading.Event()
         """Set when the job is lost, or has to give way to a more urgent one."""
         self.gave_way = False
+        """The job was broken off through no fault of its own, and is to be handed back."""
         self.progress: Callable[[], str | None] = lambda: None
 
     def __enter__(self) -> Self:
@@ -35,13 +38,16 @@ class Lease:
 
     def outlast(self, step: Callable[[], T]) -> T:
         """Repeat a step through an outage of the store, which is cheaper than a second compile."""
-        while True:
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while time.monotonic() < deadline:
             with suppress(Unavailable):
                 if not self._jobs.renew(self._job):
                     raise Abandoned
                 return step()
             if self.stop.wait(_RETRY_SECONDS):
                 raise Abandoned
+        self.gave_way = True
+        raise Abandoned
 
     def _hold(self) -> None:
         jobs, job = self._jobs, self._job

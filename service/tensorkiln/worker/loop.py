@@ -73,6 +73,8 @@ class Worker:
                     log.warning(
                         "the compile of %s version %s was broken off", version.name, version.number
                     )
+            except StorageFull:
+                raise  # The catalog cannot even record a failure.
             except Exception:
                 # The lease will lapse, and the job be tried again.
                 log.exception("the compile of %s version %s broke", version.name, version.number)

@@ -101,6 +101,19 @@ class Bucket:
             with self._database.write() as connection:
                 connection.execute(objects.delete().where(objects.c.key.in_(keys)))
 
+    def is_foreign(self) -> bool:
+        """It holds none of a sample of the objects that the catalog says it has."""
+        sample = sa.select(objects.c.key).where(objects.c.expires.is_(None)).limit(3)
+        with self._database.read() as connection:
+            keys = list(connection.scalars(sample))
+        for key in keys:
+            with suppress(FileNotFoundError), self._reaching(key):
+                self._probes.head(key)
+                return False
+        # Asked again, in case they were deleted meanwhile.
+        with self._database.read() as connection:
+            return connection.scalar(sample.where(objects.c.key.in_(keys))) is not None
+
     @contextmanager
     def _reaching(self, key: str) -> Iterator[None]:
         began = self._outage.begin_call()

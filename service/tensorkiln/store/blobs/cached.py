@@ -23,6 +23,7 @@ class CachedBlobs(Blobs):
         super().__init__(folder)
         self._bucket = bucket
         self._capacity = capacity
+        self._turns = folder.with_name("cache-locks")
         self._trim(capacity)
 
     def fetch(self, sha256: str) -> Path:
@@ -54,16 +55,19 @@ class CachedBlobs(Blobs):
         return key
 
     def _place(self, sha256: str, path: Path) -> None:
-        if self._touch(sha256):
-            with suppress(Damaged):
-                return super()._place(sha256, path)
-        try:
-            self._download(sha256, path)
-        except StorageFull:
-            path.unlink(missing_ok=True)
-            self._trim(0)
-            self._download(sha256, path)
-        return self._cache(path, sha256)
+        # Processes that want the same blob take turns, and so share one download and one file.
+        (turn := self._turns / sha256[:2]).mkdir(parents=True, exist_ok=True)
+        with disk.locked(turn):
+            if self._touch(sha256):
+                with suppress(Damaged):
+                    return super()._place(sha256, path)
+            try:
+                self._download(sha256, path)
+            except StorageFull:
+                path.unlink(missing_ok=True)
+                self._trim(0)
+                self._download(sha256, path)
+            return self._cache(path, sha256)
 
     def _download(self, sha256: str, path: Path) -> None:
         # It may be a link to a damaged copy, which others have mapped.
@@ -88,8 +92,9 @@ class CachedBlobs(Blobs):
     def _touch(self, sha256: str) -> bool:
         """Note a use, or say that there is no copy."""
         try:
-            modified = self.path(sha256).stat().st_mtime_ns
-            os.utime(self.path(sha256), ns=(time.time_ns(), modified))
+            with self.path(sha256).open("rb") as file:
+                modified = os.fstat(file.fileno()).st_mtime_ns
+                os.utime(file.fileno(), ns=(time.time_ns(), modified))
         except FileNotFoundError:
             return False
         return True
