@@ -151,7 +151,7 @@ class Attempt:
         if not self._lease.outlast(lambda: self._store.jobs.publish(job, new, build, files)):
             raise Abandoned
         news = "has a new engine" if version.state == "ready" else "is ready"
-        log.info("%s version %s %s", version.name, version.number, news)
+        log.info("%s %s", label_of(job), news)
         if not is_complete(build.report.confinement):
             log.warning("this system lacks Landlock or libseccomp, so uploads are not confined")
 
@@ -163,7 +163,13 @@ class Attempt:
 
 
 def log_failure(job: Job, problem: Problem) -> None:
-    log.warning("%s version %s failed: %r", job.version.name, job.version.number, problem.error)
+    log.warning("%s failed: %r", label_of(job), problem.error)
+
+
+def label_of(job: Job) -> str:
+    version = job.version
+    signature = "" if version.extra is None else f" (signature {version.extra!r})"
+    return f"{version.name} version {version.number}{signature}"
 
 
 def _limits_of(settings: WorkerSettings) -> UploadLimits:

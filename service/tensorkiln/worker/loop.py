@@ -15,7 +15,7 @@ from tensorkiln.sandbox.launcher import Abandoned, Sandbox
 from tensorkiln.settings import WorkerSettings
 from tensorkiln.store import Store, bell
 from tensorkiln.store.jobs import LEASE_SECONDS, Claimant, Job
-from tensorkiln.worker.attempt import Attempt, log_failure
+from tensorkiln.worker.attempt import Attempt, label_of, log_failure
 from tensorkiln.worker.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Worker:
             self._sandbox.close()
 
     def _work(self, job: Job) -> None:
-        jobs, version = self._store.jobs, job.version
+        jobs = self._store.jobs
         with Lease(jobs, job, self._claimant) as lease:
             try:
                 self._settle(job, lease)
@@ -70,14 +70,12 @@ class Worker:
                 if lease.gave_way:
                     jobs.release(job)
                 else:
-                    log.warning(
-                        "the compile of %s version %s was broken off", version.name, version.number
-                    )
+                    log.warning("the compile of %s was broken off", label_of(job))
             except StorageFull:
                 raise  # The catalog cannot even record a failure.
             except Exception:
                 # The lease will lapse, and the job be tried again.
-                log.exception("the compile of %s version %s broke", version.name, version.number)
+                log.exception("the compile of %s broke", label_of(job))
             except KeyboardInterrupt:
                 with suppress(KilnError):
                     jobs.release(job)
