@@ -211,7 +211,11 @@ def test_the_settings_bound_the_time_of_a_request_and_the_work_in_a_queue(start)
         for wire in wires:
             # A request cannot lengthen its deadline.
             wire.send(spin_within(loop, "", FOREVER, 1000))
+        wait_for(lambda: figure(server, "requests_total", outcome="overloaded"))
+        # Those that were let in still get their replies.
+        server.process.terminate()
         errors = [wire.outputs()["error"] for wire in wires]
     assert time.monotonic() - began >= 2
+    assert server.process.wait(30) == 0
     assert sum("--max-wait" in error for error in errors) == 1
     assert sum("deadline of 2 s" in error for error in errors) == len(errors) - 1

@@ -1,8 +1,11 @@
 """An HTTP connection that does not let a slow or stalled client hold on to anything."""
 
 import asyncio
+import re
+from collections.abc import Sized
 from typing import Any
 
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tensorkiln.api.context import Services
@@ -13,6 +16,24 @@ _MOST_HEAD_BYTES = 1 << 16
 ACTIVE = 1 << 14
 """A client that moves fewer bytes within --client-timeout has stalled."""
 _CHECKS_PER_TIMEOUT = 4
+_UPGRADE = re.compile(rb"\r\nupgrade:[\t -~]*(?=\r\n|\Z)", re.IGNORECASE)
+
+
+def without_upgrade(head: bytes) -> bytes:
+    """Java offers HTTP/2 by default, and the parser loses the body of a request that does."""
+    return _UPGRADE.sub(b"", head)
+
+
+class _Flow(FlowControl):
+    """uvicorn's own reads on after every reply, however many requests are lined up already."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if not self._pipeline:
+            super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
@@ -25,13 +46,16 @@ class Connection(HttpToolsProtocol):
         """A request has begun to arrive, and has not ended."""
         self.progress = ACTIVE
         """Bytes moved since the client was last found active. A new request counts as enough."""
-        self._head_bytes: int | None = None
+        self._in_head = False
+        self._field_bytes = 0
+        """Those of a head or of trailers, which the parser would keep without limit."""
         self._unread = self._held = 0
         self._quiet_seconds = 0.0
         self._period = self.services.settings.client_timeout / _CHECKS_PER_TIMEOUT
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
         self._timer = self.loop.call_later(self._period, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -41,24 +65,31 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self.progress += len(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        self._field_bytes += len(data)
+        if not self.receiving:
+            head, ended, rest = data.partition(b"\r\n\r\n")
+            data = without_upgrade(head) + ended + rest if ended else data
         super().data_received(data)
-        if (self._head_bytes or 0) > _MOST_HEAD_BYTES:
+        if self._field_bytes > _MOST_HEAD_BYTES:
             self._drop(TooLarge(f"the request's headers are over {_MOST_HEAD_BYTES} bytes"))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.receiving, self._head_bytes = True, 0
+        self.receiving = self._in_head = True
+        self._field_bytes = 0
         self.progress = ACTIVE
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._in_head, self._field_bytes = False, 0
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._field_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        self.receiving = False
+        self.receiving, self._field_bytes = False, 0
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -102,7 +133,7 @@ class Connection(HttpToolsProtocol):
             transport.abort()
             return
         # The error goes out only if the client will take it for the reply to this request.
-        if self._head_bytes is None:
+        if self.receiving and not self._in_head:
             is_next = not (self.pipeline or cycle.response_started)
         else:
             is_next = cycle is None or cycle.response_complete

@@ -24,6 +24,8 @@ def presentable(error: Exception) -> KilnError:
         log.error("a request failed unexpectedly", exc_info=error)
         error = KilnError("the server failed unexpectedly; its log has the cause")
     note(code=error.code)
+    # Its frames hold the request's body and the engine, in a cycle that may lie about for long.
+    error.__traceback__ = error.__context__ = None
     return error
 
 

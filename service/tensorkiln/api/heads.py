@@ -6,6 +6,7 @@ import httptools
 import msgspec
 
 from tensorkiln.api.compression import reply_coding
+from tensorkiln.api.connection import without_upgrade
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastroutes import FAST_ROUTES
 from tensorkiln.api.prefix import without
@@ -60,7 +61,7 @@ def judge(text: bytes, services: Services) -> Head | None:
 
 def _remember(text: bytes, services: Services) -> Head | None:
     try:
-        head = _judge(_Parsed(text), services)
+        head = _judge(_Parsed(without_upgrade(text)), services)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade, KilnError):
         return None
     if head:

@@ -225,17 +225,17 @@ class Call(msgspec.Struct, eq=False):
         endpoint = self.endpoint
         self.queued = monotonic()
         if request.timeout:
-            self._shorten(request.timeout)
+            self._shorten(request.timeout, first=request.priority == 1)
         self.message, self.form, self.binary = None, request.form, request.binary
         inputs = endpoint.binding.inward(request.inputs) if endpoint.binding else request.inputs
         self.job = endpoint.commons.scheduler.submit(
             endpoint.batcher, inputs, self._ran, request.priority
         )
 
-    def _shorten(self, timeout: float) -> None:
+    def _shorten(self, timeout: float, *, first: bool) -> None:
         endpoint, commons = self.endpoint, self.endpoint.commons
         # Were it let in, it would start just before its deadline, and the run would be wasted.
-        ahead = endpoint.tally.cells[PENDING] - 1
+        ahead = 0 if first else endpoint.tally.cells[PENDING] - 1
         if commons.scheduler.wait(endpoint.batcher, ahead) > timeout / 2:
             raise endpoint.overloaded("more work than this request's timeout allows for")
         self.deadline = min(self.deadline, self.came + timeout)

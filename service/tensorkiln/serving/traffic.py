@@ -7,7 +7,7 @@ from tensorkiln.serving.endpoint import Commons, Endpoint
 from tensorkiln.serving.limits import Deadlines, Room
 from tensorkiln.serving.scheduler import Scheduler
 from tensorkiln.settings import Settings
-from tensorkiln.store.catalog import Version
+from tensorkiln.store.versions import Version
 
 _PHASES = {
     "success": counters.SUCCESS_TIME,
