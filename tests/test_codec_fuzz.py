@@ -106,7 +106,7 @@ def test_binary_is_refused_or_comes_back_whole(datatype, shape, data, tensorflow
     ).encode()
     over_http = outcome(echo_codec(OipCodec, datatype, runtime), (head + data, len(head)))
     request = service_pb2.ModelInferRequest(inputs=[tensor], raw_input_contents=[data])
-    message = read_request(request.SerializeToString(), 999)
+    message = read_request(memoryview(request.SerializeToString()), 999)
     over_grpc = outcome(echo_codec(GrpcCodec, datatype, runtime), message)
     if isinstance(over_http, str):
         assert over_grpc == over_http
@@ -128,7 +128,7 @@ def test_a_damaged_message_is_read_as_protobuf_reads_it(count, damage):
     for index, byte in damage[:3]:
         data[index % len(data)] = byte
     with suppress(KilnError):
-        message = read_request(data, 1 << 16)
+        message = read_request(memoryview(data), 1 << 16)
         theirs = service_pb2.ModelInferRequest.FromString(bytes(data))
         assert [*map(bytes, message.raw)] == theirs.raw_input_contents
         outcome(echo_codec(GrpcCodec, "FP32"), message)

@@ -28,11 +28,11 @@ class InferRequest(NamedTuple):
     raw: Sequence[bytes | memoryview]
 
 
-def read_request(data: bytes | bytearray, max_elements: int) -> InferRequest:
+def read_request(data: memoryview, max_elements: int) -> InferRequest:
     if len(data) <= _SHORT_BYTES:
         fields = parse(_Request, data)
         return InferRequest(fields, fields.raw_input_contents)
-    rest, raw = _split(memoryview(data))
+    rest, raw = _split(data)
     if len(rest) > max(_SHORT_BYTES, max_elements * _BYTES_A_VALUE):
         raise TooLarge(
             f"typed contents may take {_BYTES_A_VALUE} bytes for each of the {max_elements} values "
@@ -54,7 +54,7 @@ def streamed(response: bytes) -> bytes:
     return b"".join(_field(_Streamed.INFER_RESPONSE_FIELD_NUMBER, response + _LAST))
 
 
-def streamed_failure(request: bytes | bytearray, error: KilnError) -> bytes:
+def streamed_failure(request: memoryview, error: KilnError) -> bytes:
     """It carries the request's id, by which a client tells which one failed."""
     failure = _Streamed(error_message=str(error).encode(errors="replace"))
     failure.infer_response.MergeFromString(_LAST)

@@ -5,16 +5,15 @@ import struct
 from collections.abc import AsyncIterator
 from enum import IntEnum
 from functools import lru_cache
-from typing import TypeAlias
 from urllib.parse import quote
+
+import numpy as np
 
 from tensorkiln.api.compression import expanded
 from tensorkiln.api.rpc.frames import FRAME_BYTES, Headers, header_block
-from tensorkiln.api.rpc.stream import Stream
+from tensorkiln.api.rpc.stream import WINDOW, Stream
 from tensorkiln.errors import InvalidRequest, KilnError, TooLarge
 from tensorkiln.serving.limits import Room
-
-Message: TypeAlias = bytes | bytearray
 
 
 class Status(IntEnum):
@@ -89,22 +88,22 @@ class Call:
         self._stream, self._limit, self._room = stream, limit, room
         self._answering = False
 
-    async def receive(self, *, patient: bool = False) -> Message | None:
+    async def receive(self, *, patient: bool = False) -> memoryview | None:
         """The next message, or None after the last. If `patient`, it may take any time to begin."""
         stream = self._stream
         if not (prefix := b"".join(await stream.read(_PREFIX.size, patient=patient))):
             return None
         if len(prefix) < _PREFIX.size:
-            prefix += await self._gather(self._pieces(_PREFIX.size - len(prefix)))
+            prefix += await self._gather(_PREFIX.size - len(prefix))
         compressed, size = _PREFIX.unpack(prefix)
         self._check(size)
-        if compressed:
-            return await self._gather(expanded(self._pieces(size), self.head.coding))
         if stream.chunks and len(stream.chunks[0]) == size:
-            return bytes(stream.chunks.popleft())
-        return await self._gather(self._pieces(size))
+            message = stream.chunks.popleft()
+        else:
+            message = await self._gather(size)
+        return await self._expand(message) if compressed else message
 
-    async def receive_only(self) -> Message:
+    async def receive_only(self) -> memoryview:
         message = await self.receive()
         if message is None or await self._stream.read(1):
             raise InvalidRequest("this call takes exactly one message")
@@ -135,25 +134,41 @@ class Call:
         self._stream.write_headers(header_block(fields), last=True)
         return status
 
-    async def _pieces(self, size: int) -> AsyncIterator[memoryview]:
-        while size:
-            if not (pieces := await self._stream.read(size)):
-                raise InvalidRequest("the call ends in the middle of a message")
-            for piece in pieces:
-                size -= len(piece)
-                yield piece
-
-    async def _gather(self, pieces: AsyncIterator[bytes | memoryview]) -> bytearray:
-        message = bytearray()
+    async def _gather(self, size: int) -> memoryview:
+        # Its pages take no memory until they are written. It is the end that is aligned, because
+        # that is where a tensor lies, which then needs no further copy.
+        message, held = np.empty(size + -size % 8, np.uint8)[-size % 8 :].data, 0
         try:
-            async for piece in pieces:
-                self._check(len(message) + len(piece))
-                self._room.check(len(piece), mine=len(message))
-                self._room.held += len(piece)
-                message += piece
+            while held < size:
+                if not (pieces := await self._stream.read(size - held)):
+                    raise InvalidRequest("the call ends in the middle of a message")
+                start, held = held, self._hold(held, sum(map(len, pieces)))
+                for piece in pieces:
+                    message[start : start + len(piece)] = piece
+                    start += len(piece)
         finally:
-            self._room.held -= len(message)
+            self._room.held -= held
         return message
+
+    async def _expand(self, compressed: memoryview) -> memoryview:
+        async def blocks() -> AsyncIterator[memoryview]:
+            for start in range(0, len(compressed), WINDOW):
+                yield compressed[start : start + WINDOW]
+
+        message, held = bytearray(), 0
+        try:
+            async for block in expanded(blocks(), self.head.coding):
+                self._check(held + len(block))
+                held = self._hold(held, len(block))
+                message += block
+        finally:
+            self._room.held -= held
+        return memoryview(message)
+
+    def _hold(self, held: int, more: int) -> int:
+        self._room.check(more, mine=held)
+        self._room.held += more
+        return held + more
 
     def _check(self, size: int) -> None:
         if size > self._limit:

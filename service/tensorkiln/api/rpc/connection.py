@@ -113,29 +113,39 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._done:
             return
-        data, start = self._partial + data, 0
-        if not self._greeted:
-            if not PREFACE.startswith(data[: len(PREFACE)]):
-                self.send(_WRONG_PORT)
-                self._hang_up()
-            if self._done or len(data) < len(PREFACE):
-                self._partial = data
-                return
-            self._greeted, start = True, len(PREFACE)
-            self.send(_GREETING)
-        view = memoryview(data)
+        rest = memoryview(data)
         try:
-            while len(data) - start >= HEAD.size:
-                word, flags, number = HEAD.unpack_from(data, start)
-                if (size := word >> 8) > FRAME_BYTES:
-                    raise Violation("a frame is too long", Code.FRAME_SIZE_ERROR)
-                if (end := start + HEAD.size + size) > len(data):
-                    break
-                self._on_frame(word & 255, flags, number & MAX_WINDOW, view[end - size : end])
-                start = end
+            if begun := self._partial:
+                # Only what may belong to the frame that was begun is copied behind it.
+                joined = begun + rest[: HEAD.size + FRAME_BYTES]
+                used = self._consume(memoryview(joined))
+                rest = rest[used - len(begun) :] if used else memoryview(joined)
+            self._partial = bytes(rest[self._consume(rest) :])
         except Violation as violation:
             self.leave(violation.code, str(violation))
-        self._partial = data[start:]
+
+    def _consume(self, data: memoryview) -> int:
+        """Act on all that is whole, and return its length."""
+        start = 0 if self._greeted else self._greet(data)
+        while self._greeted and len(data) - start >= HEAD.size:
+            word, flags, number = HEAD.unpack_from(data, start)
+            if (size := word >> 8) > FRAME_BYTES:
+                raise Violation("a frame is too long", Code.FRAME_SIZE_ERROR)
+            if (end := start + HEAD.size + size) > len(data):
+                break
+            self._on_frame(word & 255, flags, number & MAX_WINDOW, data[end - size : end])
+            start = end
+        return start
+
+    def _greet(self, data: memoryview) -> int:
+        if not PREFACE.startswith(data[: len(PREFACE)]):
+            self.send(_WRONG_PORT)
+            raise Violation("the client does not speak HTTP/2")
+        if len(data) < len(PREFACE):
+            return 0
+        self._greeted = True
+        self.send(_GREETING)
+        return len(PREFACE)
 
     def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
         if self._split or kind == frames.CONTINUATION:

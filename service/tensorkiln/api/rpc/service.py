@@ -12,7 +12,7 @@ from tensorkiln.api.access import Role
 from tensorkiln.api.answering import answer
 from tensorkiln.api.context import Services
 from tensorkiln.api.failures import presentable
-from tensorkiln.api.rpc.calls import Call, Message, Status, Unimplemented
+from tensorkiln.api.rpc.calls import Call, Status, Unimplemented
 from tensorkiln.api.rpc.connection import Connection
 from tensorkiln.api.rpc.methods import METHODS, Method
 from tensorkiln.api.rpc.stream import Stream
@@ -99,7 +99,7 @@ class Service:
     async def _infer(self, call: Call) -> None:
         await call.send(await self._answer(await call.receive_only()))
 
-    async def _answer(self, data: Message) -> bytes:
+    async def _answer(self, data: memoryview) -> bytes:
         request = read_request(data, self._services.settings.max_elements)
         route = route_of(request.fields.model_name, request.fields.model_version or None)
         return await answer(self._services, route, GrpcCodec, request, len(data))
@@ -108,7 +108,7 @@ class Service:
         """Requests run side by side and are answered in order. One that fails does so alone."""
         pending: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAMED_AT_ONCE)
 
-        async def answer_one(data: Message) -> bytes:
+        async def answer_one(data: memoryview) -> bytes:
             try:
                 return streamed(await self._answer(data))
             except Exception as error:

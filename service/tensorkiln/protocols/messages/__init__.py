@@ -23,7 +23,7 @@ def message(full_name: str) -> Any:
     return GetMessageClass(POOL.FindMessageTypeByName(full_name))
 
 
-def parse(kind: Any, data: bytes | bytearray) -> Any:
+def parse(kind: Any, data: bytes | memoryview) -> Any:
     try:
         return kind.FromString(data)
     except DecodeError:
