@@ -8,9 +8,9 @@ import hashlib
 import json
 import re
 import time
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.report import Report
@@ -88,6 +88,12 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         _no_repeats(names)
         return names
 
+    @model_validator(mode="after")
+    def _tolerance_can_be_used(self) -> Self:
+        if self.tolerance and self.optimize != "all":
+            raise ValueError(f"tolerance needs optimize=all, not optimize={self.optimize}")
+        return self
+
     @property
     def needs_gpu(self) -> bool:
         return self.device.startswith("cuda")
@@ -161,6 +167,13 @@ class EngineInfo(BaseModel, frozen=True):
     gpu: int | None = None
     precision: str
     optimization: str
+    settings: dict[str, str | int] = {}
+    """For the runtime, in its own words."""
+    cuda_graphs: bool = False
+    checks_indexes: bool = False
+    """The graph has extra outputs that tell of an index out of range."""
+    finite_inputs: bool = False
+    """NaN and Infinity are refused, because they would come out as ordinary numbers."""
     batching: bool
     batching_reason: str
     batching_aligned: bool = False
