@@ -9,14 +9,17 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 
 FROM ${BASE_IMAGE} AS base
+# The sandbox needs libseccomp. The other libraries are those that Graphviz's wheel leaves out.
 RUN apt-get update -qq \
-    && apt-get install -qq --no-install-recommends libseccomp2 tini \
+    && apt-get install -qq --no-install-recommends tini libseccomp2 \
+        libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home --home-dir /tmp tensorkiln \
     && install -d -o tensorkiln -g tensorkiln -m 0700 /data \
     && python -m venv --without-pip /opt/venv
 # Python's own images come without bytecode, and a read-only container could never write it.
-RUN python -m compileall -q -x '/tests?/' "$(python -c 'import os; print(os.path.dirname(os.__file__))')"
+RUN python -m compileall -q -x '/tests?/' \
+    "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 ENV VIRTUAL_ENV=/opt/venv \
     PATH=/opt/venv/bin:$PATH \
     TENSORKILN_HOST=0.0.0.0 \
