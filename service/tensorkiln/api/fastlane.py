@@ -19,8 +19,9 @@ from tensorkiln.api.visits import Visit
 from tensorkiln.errors import Overloaded
 from tensorkiln.protocols.codec import Body
 from tensorkiln.protocols.oip import HEADER_LENGTH
+from tensorkiln.serving.call import Call
 from tensorkiln.serving.converter import AT_ONCE_TEXT
-from tensorkiln.serving.endpoint import Call, Endpoint
+from tensorkiln.serving.endpoint import Endpoint
 
 _OK = STATUS_LINE[200] + b"content-length: %d\r\ncontent-type: "
 _JSON_HEAD = _OK + b"application/json\r\n"

@@ -10,15 +10,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensorkiln.errors import KilnError
-from tensorkiln.protocols.codec import Body, Codec, OtherSignature
+from tensorkiln.facade import Binding
+from tensorkiln.protocols.codec import Body, Codec, Decoded, OtherSignature
 from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
 from tensorkiln.serving.batcher import Batcher, Lane
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.counters import Tally
 from tensorkiln.serving.scheduler import Scheduler
+from tensorkiln.tensors import Tensors
 
 Reply: TypeAlias = Callable[[Body | Exception], None]
 Submit: TypeAlias = Callable[[Body, int, Reply], object]
@@ -28,6 +30,22 @@ _MOST_LOADS = 4
 _PATIENCE_SECONDS = 0.025
 # Cutting stencils costs as much as a hundred requests, so it is tried ever more rarely.
 _FIRST_TRY, _RAREST_TRY = 8, 1 << 14
+
+
+@dataclass(frozen=True)
+class BoundCodec:
+    """A codec for the tensors as the engine knows them, where clients know them otherwise."""
+
+    codec: Codec[Body, Body]
+    binding: Binding
+
+    def decode(self, message: Body) -> Decoded:
+        request = self.codec.decode(message)
+        request.inputs = self.binding.inward(request.inputs)
+        return request
+
+    def encode(self, outputs: Tensors, form: Any) -> Body:
+        return self.codec.encode(self.binding.outward(outputs), form)
 
 
 @dataclass(slots=True)

@@ -37,6 +37,7 @@ _MOST_CHARGE_SECONDS = 1
 # gives up its place, so that the model's other callers are served.
 _STRAY_SECONDS, _STRAY_FACTOR = 1, 20
 _STRAYS_PER_CORE = 3
+_BACKLOG_SECONDS = 1
 _DEFAULT_PRIORITY = 2
 
 
@@ -75,6 +76,8 @@ class Scheduler:
         """Those on threads, oldest first."""
         self._strays: set[_Run] = set()
         self._seconds_spent = 0.0
+        self._backlogs = 1
+        """How many models have so much work that they will share the cores for a while."""
         self._due = False
         self._reminder: asyncio.TimerHandle | None = None
 
@@ -107,8 +110,7 @@ class Scheduler:
         """The seconds until a job would start if so many were ahead of it, running or not."""
         if ahead < self._cores:
             return 0
-        rivals = len(self._waiting) + (batcher not in self._waiting)
-        cores = min(self._cores / rivals, self._streams(batcher))
+        cores = min(self._cores / self._backlogs, self._streams(batcher))
         return (ahead - self._cores) * batcher.seconds_per_job / cores
 
     def run_now(self, batcher: Batcher, lane: Lane, inputs: Tensors, rows: int) -> Tensors:
@@ -248,6 +250,7 @@ class Scheduler:
         run.batcher.seconds_spent += min(run.ended - run.started, _MOST_CHARGE_SECONDS)
         run.queue.lane.running_rows -= run.rows
         _learn(run)
+        self._backlogs = sum(map(_has_backlog, self._waiting)) or 1
         # The core gets its next batch before the loop spends time on this one's answers.
         self._start_runs()
         self._answer(run)
@@ -293,6 +296,11 @@ def _is_cheap(queue: Queue) -> bool:
     return queue.jobs[0].rows <= queue.lane.cheap_rows
 
 
+def _has_backlog(batcher: Batcher) -> bool:
+    jobs = sum(len(queue.jobs) for queue in batcher.queues.values())
+    return jobs * batcher.seconds_per_job > _BACKLOG_SECONDS
+
+
 def _complete(job: Job, result: Result) -> None:
     if done := job.done:
         job.done = None
@@ -306,8 +314,8 @@ def _learn(run: _Run) -> None:
     batcher, lane, info = run.batcher, run.queue.lane, run.batcher.info
     wall = run.ended - run.started
     latest = wall / len(run.jobs)
-    usual = batcher.seconds_per_job or latest
     # One freak of a request must not make the queue look full for those that follow.
+    usual = min(batcher.seconds_per_job or latest, 8 * latest)
     batcher.seconds_per_job = usual + (min(latest, 8 * usual) - usual) / 8
     # Waiting for the interpreter lock says nothing about the model, so CPU time is the better
     # measure. It sees nothing of a run on a GPU, in a child, or on a runtime's own threads.
