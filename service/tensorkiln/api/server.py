@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -71,6 +72,8 @@ def create_app(
         gc.freeze()
         # Requests in flight make no cycles, but at the default each batch would set it off.
         gc.set_threshold(20_000)
+        # While a thread computes in Python, the loop waits this long for each event of a socket.
+        sys.setswitchinterval(0.001)
         with tracing() as tracer:
             observer = Observer(tracer, access_log=settings.access_log)
             services = Services(
