@@ -241,6 +241,7 @@ def test_keys_hold_on_every_worker(guarded):
 def test_a_call_is_refused_before_its_message_is_sent(guarded):
     with Http2(guarded) as wire:
         assert wire.reply(wire.begin()).status == 16
+        assert wire.reply(wire.ask(b"\0\0\1\0\0", "ServerLive", end=False)).status == 8
         reply = wire.reply(wire.ask(b"\0\0\x10\0\1", headers=dict(API), end=False))
         assert (reply.status, "--max-request" in reply.headers["grpc-message"]) == (8, True)
 

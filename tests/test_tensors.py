@@ -162,6 +162,10 @@ def tensor(name, **changes):
         ({"inputs": [tensor("a", shape=[2])]}, "expected FP32 [-1, 2], got FP32 [2]"),
         ({"inputs": [tensor("a", shape="1x2")]}, "$.inputs[0].shape"),
         ({"inputs": [tensor("a"), tensor("b")], "outputs": [{"name": "z"}]}, "'sum', 'gap'"),
+        (
+            {"inputs": [tensor("a"), tensor("b")], "outputs": [{"name": "sum"}] * 2},
+            "more than once",
+        ),
         ({"inputs": [tensor("a", parameters={"shared_memory_region": "r"})]}, "not supported"),
         ({"inputs": [tensor("a", datatype="\ud800")]}, "expected FP32"),
         ({"instances": [[1, 2]]}, "missing required field `inputs`"),

@@ -1,6 +1,6 @@
 """Datatypes, tensors and the signature of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ Tensors: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int, ...]
 
 FREE = -1
+_ESCAPE = "surrogateescape"
 
 # BYTES tensors are object arrays of `str`. On TensorFlow, what is not UTF-8 stays `bytes`.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -72,17 +73,37 @@ class Signature(BaseModel, frozen=True):
         return tuple(spec for spec in self.inputs if not spec.optional)
 
 
+def as_string(data: bytes) -> str | bytes:
+    """A value of a BYTES tensor: text, if it can be."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def map_strings(convert: Callable[[Any], str | bytes], array: Array) -> Array:
+    return np.array([*map(convert, array.ravel().tolist())], object).reshape(array.shape)
+
+
 def save_inputs(path: Path, inputs: Tensors, signature: Signature) -> None:
     """Write the required inputs as an `.npz`, in types that need no pickle."""
-    stand_ins: dict[str, Any] = {"BYTES": np.str_, "BF16": np.float32}
-    arrays = [
-        inputs[spec.name].astype(stand_ins.get(spec.datatype, spec.dtype))
-        for spec in signature.required
-    ]
-    np.savez(path, *arrays)
+    np.savez(path, *(_stored(inputs[spec.name], spec) for spec in signature.required))
 
 
 def load_inputs(path: Path, signature: Signature) -> Tensors:
     with np.load(path) as saved:
         pairs = zip(signature.required, saved.values(), strict=True)
-        return {spec.name: array.astype(spec.dtype) for spec, array in pairs}
+        return {spec.name: _restored(array, spec) for spec, array in pairs}
+
+
+def _stored(array: Array, spec: TensorSpec) -> Array:
+    if spec.datatype != "BYTES":
+        return array.astype(np.float32 if spec.datatype == "BF16" else spec.dtype)
+    escaped = map_strings(lambda s: s if isinstance(s, str) else s.decode(errors=_ESCAPE), array)
+    return escaped.astype(np.str_)
+
+
+def _restored(array: Array, spec: TensorSpec) -> Array:
+    if spec.datatype != "BYTES":
+        return array.astype(spec.dtype)
+    return map_strings(lambda text: as_string(text.encode(errors=_ESCAPE)), array)

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from tensorkiln.api.context import Shared, needs
 from tensorkiln.api.replies import reply, takes_json
+from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec, RegressCodec
 from tensorkiln.protocols.tfserving.metadata import model_metadata, version_status
 from tensorkiln.protocols.tfserving.predict import PredictCodec
@@ -19,6 +20,8 @@ _EXAMPLES = {"examples": [{"x": 1.0}]}
 
 async def _route(request: Request, name: str) -> Route:
     given = request.path_params
+    if any(":" in part for part in given.values()):
+        raise InvalidRequest("the calls on a model are :predict, :regress and :classify, by POST")
     # Its folders are often named like 00000123, and it reads that as a number.
     version = given["version"].lstrip("0") or "0" if "version" in given else given.get("label")
     return route_of(name, version)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.tensors import DTYPES, Array, Shape
+from tensorkiln.tensors import DTYPES, Array, Shape, as_string
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -38,14 +38,12 @@ def to_binary(array: Array) -> memoryview:
 
 def to_element(data: bytes | memoryview, index: int, *, only_text: bool) -> str | bytes:
     """One value of a BYTES tensor."""
-    try:
-        return str(data, "utf-8")
-    except UnicodeDecodeError:
-        if not only_text:
-            return bytes(data)
+    string = as_string(bytes(data))
+    if only_text and isinstance(string, bytes):
         raise ValueError(
             f"string {index} is not UTF-8; only a model that runs on TensorFlow takes other bytes"
-        ) from None
+        )
+    return string
 
 
 def to_bytes(element: str | bytes) -> bytes:

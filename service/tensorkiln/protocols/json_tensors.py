@@ -149,7 +149,7 @@ def to_json(array: Array) -> Any:
         return array.ravel().astype(np.float32)
     strings = array.ravel().tolist()
     if bytes in map(type, strings):
-        raise InvalidRequest("an output holds bytes that are not UTF-8 text; ask for it as binary")
+        raise InvalidRequest("a tensor holds bytes that are not UTF-8, so it can only go as binary")
     return strings
 
 

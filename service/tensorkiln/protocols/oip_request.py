@@ -77,6 +77,8 @@ def wanted_outputs(ports: Ports, outputs: list[Output] | None, binary: bool) -> 
     for output in outputs:
         spec, own = ports.output(output.name), output.parameters or TensorParameters()
         count = own.classification
+        if spec.name in wanted:
+            raise InvalidRequest(f"the output {spec.name!r} is asked for more than once")
         wanted[spec.name] = (
             spec.name,
             binary if own.binary_data is None else own.binary_data,

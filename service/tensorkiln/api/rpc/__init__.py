@@ -1,6 +1,6 @@
 """The Open Inference Protocol over gRPC, on `--grpc-port`.
 
-It runs on the API's own event loop, over a small HTTP/2 server. grpcio's server costs twice as
-much for an empty call as this does for a whole inference, cannot accept from the supervisor's
-socket, and hides the `:authority` that a server without keys must check.
+It runs on the API's own event loop, over a small HTTP/2 server. grpcio's server costs more for
+an empty call than this does for a small inference, cannot accept from the supervisor's socket,
+and hides the `:authority` that a server without keys must check.
 """

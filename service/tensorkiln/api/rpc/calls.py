@@ -85,7 +85,7 @@ head_of = lru_cache(64)(Head)
 class Call:
     def __init__(self, stream: Stream, limit: int, room: Room) -> None:
         self.head = head_of(stream.headers)
-        self._stream, self._limit, self._room = stream, limit, room
+        self._stream, self.limit, self._room = stream, limit, room
         self._answering = False
 
     async def receive(self, *, patient: bool = False) -> memoryview | None:
@@ -171,7 +171,5 @@ class Call:
         return held + more
 
     def _check(self, size: int) -> None:
-        if size > self._limit:
-            raise TooLarge(
-                f"the message is over the limit of {self._limit} bytes, which --max-request sets"
-            )
+        if size > self.limit:
+            raise TooLarge(f"the message is over this call's {self.limit} bytes; see --max-request")

@@ -26,6 +26,7 @@ from tensorkiln.serving.registry import route_of
 
 _PATH = "/inference.GRPCInferenceService/"
 _STREAM = f"{_PATH}ModelStreamInfer"
+_UNADMITTED_BYTES = 1024
 # Enough for a stream's requests to share a batch.
 _STREAMED_AT_ONCE = 64
 
@@ -87,6 +88,8 @@ class Service:
         role, method = self._methods.get(head.path) or ("api", _refuse)
         if role:
             self._services.gate.admit(head.headers, role)
+        else:
+            call.limit = min(call.limit, _UNADMITTED_BYTES)
         if head.timeout is None:
             await method(call)
             return

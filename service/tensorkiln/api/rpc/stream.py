@@ -48,6 +48,8 @@ class Stream:
         self.finished = False
         self.task: asyncio.Task[None]
         self._link = link
+        # A client has so many seconds of our waiting to move a frame's worth of bytes.
+        self._allowance, self._moved = link.patience, 0
         self._waiters: list[asyncio.Future[None]] = []
 
     async def read(self, most: int, *, patient: bool = False) -> list[memoryview]:
@@ -62,6 +64,7 @@ class Stream:
                 piece = piece[:most]
             pieces.append(piece)
             most -= len(piece)
+            self._moved += len(piece)
         return pieces
 
     def write_headers(self, block: bytes, *, last: bool = False) -> None:
@@ -76,6 +79,7 @@ class Stream:
             size = min(len(rest), self.window, link.window, FRAME_BYTES)
             self.window -= size
             link.window -= size
+            self._moved += size
             link.send(HEAD.pack(size << 8 | DATA, 0, self.number), rest[:size])
             rest = rest[size:]
 
@@ -97,12 +101,16 @@ class Stream:
         return self.window > 0 and self._link.window > 0 and not self._link.congested
 
     async def _wait(self, until: Callable[[], bool], patient: bool = False) -> None:
+        loop = asyncio.get_running_loop()
+        if patient or self._moved >= FRAME_BYTES:
+            self._allowance, self._moved = self._link.patience, 0
+        deadline = None if patient else loop.time() + self._allowance
         try:
-            async with asyncio.timeout(None if patient else self._link.patience):
+            async with asyncio.timeout_at(deadline):
                 while not until():
-                    self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+                    self._waiters.append(waiter := loop.create_future())
                     await waiter
         except TimeoutError:
-            raise ClientStalled(
-                "the client stalled for longer than --client-timeout allows"
-            ) from None
+            raise ClientStalled("the client was slower than --client-timeout allows") from None
+        if deadline:
+            self._allowance = deadline - loop.time()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.tensors import Array
+from tensorkiln.tensors import Array, as_string, map_strings
 
 
 def to_array(value: Any) -> Array:
@@ -15,14 +15,7 @@ def to_array(value: Any) -> Array:
     array = np.asarray(value)
     if array.dtype.kind not in "OS":
         return array
-    return np.array([*map(_as_text, array.flat)], object).reshape(array.shape)
-
-
-def _as_text(string: bytes) -> str | bytes:
-    try:
-        return string.decode()
-    except UnicodeDecodeError:
-        return bytes(string)
+    return map_strings(as_string, array)
 
 
 def first_cause(error: BaseException) -> BaseException:
