@@ -1,27 +1,21 @@
 """An HTTP connection that does not let a slow or stalled client hold on to anything."""
 
 import asyncio
-import re
 from collections.abc import Sized
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tensorkiln.api.context import Services
 from tensorkiln.api.failures import failure, on_the_wire
-from tensorkiln.errors import ClientStalled, KilnError, TooLarge
+from tensorkiln.errors import ClientStalled, InvalidRequest, KilnError, TooLarge
 
 _MOST_HEAD_BYTES = 1 << 16
 ACTIVE = 1 << 14
 """A client that moves fewer bytes within --client-timeout has stalled."""
 _CHECKS_PER_TIMEOUT = 4
-_UPGRADE = re.compile(rb"\r\nupgrade:[\t -~]*(?=\r\n|\Z)", re.IGNORECASE)
-
-
-def without_upgrade(head: bytes) -> bytes:
-    """Java offers HTTP/2 by default, and the parser loses the body of a request that does."""
-    return _UPGRADE.sub(b"", head)
 
 
 class _Flow(FlowControl):
@@ -49,6 +43,11 @@ class Connection(HttpToolsProtocol):
         self._in_head = False
         self._field_bytes = 0
         """Those of a head or of trailers, which the parser would keep without limit."""
+        self._running: RequestResponseCycle | None = None
+        self._previous: RequestResponseCycle
+        self._refused = False
+        self._plain_head = b""
+        """A head that offered another protocol, without the offer."""
         self._unread = self._held = 0
         self._quiet_seconds = 0.0
         self._period = self.services.settings.client_timeout / _CHECKS_PER_TIMEOUT
@@ -60,18 +59,37 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        # uvicorn tells only the newest request, which may still be queued behind this one.
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
         self._timer.cancel()
         self._hold(0)
 
     def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
         self.progress += len(data)
         self._field_bytes += len(data)
-        if not self.receiving:
-            head, ended, rest = data.partition(b"\r\n\r\n")
-            data = without_upgrade(head) + ended + rest if ended else data
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._parse(data)
         if self._field_bytes > _MOST_HEAD_BYTES:
-            self._drop(TooLarge(f"the request's headers are over {_MOST_HEAD_BYTES} bytes"))
+            self._refuse(TooLarge(f"the request's headers are over {_MOST_HEAD_BYTES} bytes"))
+
+    def _parse(self, data: bytes) -> bytes:
+        """Return what is left to parse."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError as error:
+            self._refuse(InvalidRequest(f"the request is not valid HTTP: {error}"))
+        except httptools.HttpParserUpgrade as stop:
+            # The parser has passed over the body, so a new one starts from the head.
+            head, self._plain_head = self._plain_head, b""
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            return head + data[stop.args[0] :]
+        return b""
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -80,16 +98,29 @@ class Connection(HttpToolsProtocol):
         self.progress = ACTIVE
 
     def on_headers_complete(self) -> None:
-        self._in_head, self._field_bytes = False, 0
+        if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
+            # Java offers HTTP/2 by default, and the parser loses the body of a request that does.
+            fields = (b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade")
+            version = self.parser.get_http_version().encode()
+            line = b"%s %s HTTP/%s\r\n" % (method, self.url, version)
+            self._plain_head = b"".join((line, *fields, b"\r\n"))
+            return
+        self._previous = self.cycle
         super().on_headers_complete()
+        self._in_head, self._field_bytes = False, 0
 
     def on_body(self, body: bytes) -> None:
         self._field_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        super().on_message_complete()
+        if not self._plain_head:
+            super().on_message_complete()
         self.receiving, self._field_bytes = False, 0
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -127,9 +158,22 @@ class Connection(HttpToolsProtocol):
         elif not owing and self._quiet_seconds >= self.timeout_keep_alive:
             self.transport.close()
 
+    def _refuse(self, error: KilnError) -> None:
+        """End the connection over its newest request, once those before it have their replies."""
+        self._refused = True
+        in_body = self.receiving and not self._in_head
+        if in_body and self.pipeline:
+            self.pipeline.popleft()
+            self.cycle, in_body = self._previous, False
+        if in_body or self.cycle.response_complete:
+            self._drop(error)
+        else:
+            self.cycle.keep_alive = self.receiving = False
+
     def _drop(self, error: KilnError) -> None:
         transport, cycle = self.transport, self.cycle
-        if transport.is_closing() or transport.get_write_buffer_size():
+        cycle.disconnected = True
+        if transport.is_closing() or (transport.get_write_buffer_size() and not self._refused):
             transport.abort()
             return
         # The error goes out only if the client will take it for the reply to this request.

@@ -6,7 +6,6 @@ import httptools
 import msgspec
 
 from tensorkiln.api.compression import reply_coding
-from tensorkiln.api.connection import without_upgrade
 from tensorkiln.api.context import Services
 from tensorkiln.api.fastroutes import FAST_ROUTES
 from tensorkiln.api.prefix import without
@@ -20,6 +19,8 @@ _HEADER_LENGTH = HEADER_LENGTH.encode()
 _NOT_PLAIN = {b"expect", b"transfer-encoding", b"content-encoding", b"upgrade"}
 # A proxy gives these new values in every request, and the values have no bearing on the verdict.
 _TAG = re.compile(rb"\r\n(?i:(x-request-id|traceparent)): ([!-~]{2,})(?=\r\n|\Z)")
+# An offer of another protocol is passed over.
+_UPGRADE = re.compile(rb"\r\nupgrade:[\t -~]*(?=\r\n|\Z)", re.IGNORECASE)
 _LONGEST_HEAD = 8192
 _REMEMBERED_HEADS = 1024
 
@@ -61,7 +62,7 @@ def judge(text: bytes, services: Services) -> Head | None:
 
 def _remember(text: bytes, services: Services) -> Head | None:
     try:
-        head = _judge(_Parsed(without_upgrade(text)), services)
+        head = _judge(_Parsed(_UPGRADE.sub(b"", text)), services)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade, KilnError):
         return None
     if head:
