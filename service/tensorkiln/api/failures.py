@@ -44,7 +44,11 @@ def on_the_wire(response: Response) -> tuple[bytes, bytes]:
 
 async def handle(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        faults = (f"{fault['loc'][1]!r}: {_explain(fault)}" for fault in error.errors())
+        faults = (
+            # A fault in how parameters go together names none of them.
+            ": ".join([*map(repr, fault["loc"][1:2]), _explain(fault)])
+            for fault in error.errors()
+        )
         error = InvalidRequest(f"query parameter {'; '.join(faults)}"[:2000])
     elif isinstance(error, ClientDisconnect):
         error = InvalidRequest("the connection closed before the request was answered")
