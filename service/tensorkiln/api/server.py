@@ -152,5 +152,7 @@ def run_api(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
+    # Or `dup` would make the socket block for all processes, and hang a sibling in `accept`.
+    listener.setblocking(False)
     copies = [listener.dup() for _ in range(_ACCEPTS_PER_TICK - 1)]
     uvicorn.Server(config).run([listener, *copies])
