@@ -27,10 +27,10 @@ export const catalog = new Feed(readModels, (models) =>
 export const listed = (name) => catalog.value?.find((model) => model.name === name);
 
 async function readCounters(samples = []) {
-  const { model_stats: counters, process } = await json("v2/models/stats");
+  const { model_stats: counters } = await json("v2/models/stats");
   const time = performance.now();
   const kept = samples.filter((old) => old.time > time - HISTORY_MS);
-  return [...kept, { time, process, counters }];
+  return [...kept, { time, counters }];
 }
 
 export const traffic = new Feed(readCounters, () => 1000);

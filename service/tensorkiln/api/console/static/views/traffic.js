@@ -15,9 +15,7 @@ export function trafficFigures(selects, signal) {
 }
 
 function draw(samples, selects) {
-  // Each API process counts for itself, so only one process's samples can be compared.
-  const comparable = samples.filter(({ process }) => process === samples.at(-1).process);
-  const totals = comparable.map((sample) => total(sample, selects));
+  const totals = samples.map((sample) => total(sample, selects));
   const steps = totals.slice(1).map((now, index) => step(totals[index], now));
   const [last, all] = [steps.at(-1), totals.at(-1)];
   const chart = (label, key, show, caption) => {
