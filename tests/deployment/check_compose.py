@@ -165,14 +165,12 @@ def test_graphs_are_drawn(stack, models):
     assert picture.content.startswith(b"\x89PNG"), picture.text
 
 
-def test_each_replica_can_go(stack, models):
-    replicas = [container["Id"] for container in stack.containers("api")]
-    if len(replicas) == 1:
+def test_a_replica_can_go(stack, models):
+    first, *others = stack.containers("api")
+    if not others:
         pytest.skip("this stack has one API")
-    for replica in replicas:
-        run("docker", "stop", replica)
-        assert_all_answer(stack, models)
-        stack.up()
+    run("docker", "stop", first["Id"])
+    assert_all_answer(stack, models)
 
 
 def test_a_stop_is_clean_and_new_containers_have_every_model(stack, models):

@@ -6,7 +6,6 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 import msgspec
-import pygraphviz
 
 from tensorkiln.errors import NotFound
 from tensorkiln.graph.document import Graph
@@ -15,6 +14,8 @@ from tensorkiln.graph.view import View
 
 # In inches. Cairo's images end at 32,767 pixels a side, and PDF readers at 200 inches.
 _LARGEST = {"png": "60,320", "pdf": "199,199"}
+# Graphviz's wheel links to these, which a minimal system lacks.
+_INSTALL = "on Debian, install libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1"
 
 
 def main(readable: Path, writable: Path, confinement: list[str]) -> None:
@@ -44,6 +45,10 @@ def _draw(graph: Graph, view: View) -> bytes:
     dot = view.dot(graph)
     if view.format == "dot":
         return dot.encode()
+    try:
+        import pygraphviz
+    except ImportError as error:
+        raise NotFound(f"this server cannot draw ({error}); {_INSTALL}") from None
     layout = pygraphviz.AGraph(string=dot)
     if view.format in _LARGEST:
         layout.graph_attr["size"] = _LARGEST[view.format]
