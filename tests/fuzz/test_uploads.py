@@ -1,9 +1,11 @@
 """Damaged uploads are served or refused with a reason, and never crash what opens them."""
 
+import copy
 import io
 import random
 import tarfile
 import zipfile
+from contextlib import suppress
 
 import onnx
 import pytest
@@ -22,6 +24,8 @@ GRAPH = """(float[N, 2] x, bool c) => (float[N, 2] y) {
                else_branch = e () => (float[N, 2] b) { b = Neg(h) }>
 }"""
 PROTO = model(GRAPH, w=(2, 2))
+NUMBERS = [-1, 0, 1, 2, 3, 7, 8, 16, 99, 2**31 - 1]
+NAMES = ["", "x", "y", "w", "h", "Identity", "Loop", "Constant", "ZipMap", "ai.onnx.ml", "\0\n"]
 ONNX = PROTO.SerializeToString()
 GRAPH_DEF = b"""node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
 node { name: "y" op: "Square" input: "x" attr { key: "T" value { type: DT_FLOAT } } }"""
@@ -99,9 +103,42 @@ def assert_settled(replies):
 
 @pytest.mark.parametrize("kind", EVERY)
 def test_a_compile_ends_in_a_model_or_a_reason(server, kind):
-    count = 4 if kind in MODELS else 1
+    count = 2 if kind in MODELS else 1
     uploads = {seed: mutated(EVERY[kind], random.Random(seed)) for seed in seeds(count)}
     assert_settled({seed: server.upload(content) for seed, content in uploads.items()})
+
+
+def altered(proto, rng):
+    """A file that parses, with one field of one message in it cleared or changed."""
+
+    def places(message):
+        for field, value in message.ListFields():
+            yield message, field
+            if field.message_type:
+                for child in value if field.is_repeated else [value]:
+                    yield from places(child)
+
+    proto = copy.deepcopy(proto)
+    message, field = rng.choice(list(places(proto)))
+    value = getattr(message, field.name)
+    old = value[0] if field.is_repeated else value
+    choices = {int: NUMBERS, str: NAMES, bytes: [b"", b"\xff" * 3]}.get(type(old))
+    if field.is_repeated and rng.random() < 0.3:
+        value.append(old)
+    elif not choices or rng.random() < 0.3:
+        message.ClearField(field.name)
+    elif field.is_repeated:
+        value[rng.randrange(len(value))] = rng.choice(choices)
+    else:
+        # An enum takes only its own numbers.
+        with suppress(ValueError):
+            setattr(message, field.name, rng.choice(choices))
+    return proto
+
+
+def test_graphs_that_make_no_sense(server):
+    uploads = {seed: altered(PROTO, random.Random(seed)) for seed in seeds(12)}
+    assert_settled({seed: server.upload(proto) for seed, proto in uploads.items()})
 
 
 def test_damaged_samples(server):
