@@ -1,10 +1,12 @@
-"""What tensorkiln costs outside inference: time to ready, memory and idle CPU."""
+"""What tensorkiln costs outside inference: time to ready, memory, idle CPU and lost throughput."""
 
+from io import BytesIO
 from statistics import median
 
-from benchmarks import kiln, networks, oip
-from benchmarks.models import MINILM
-from benchmarks.report import Table, at_most, figure
+from benchmarks import kiln, networks, oip, wrk
+from benchmarks.machine import BenchmarkError
+from benchmarks.models import MINILM, MLP, Model
+from benchmarks.report import Table, at_least, at_most, figure
 from benchmarks.rounds import Sample, alternate, medians
 from benchmarks.suites import Plan
 
@@ -24,6 +26,9 @@ FIGURES: dict[str, tuple[str, float | None]] = {
     "copies": ("that growth ÷ MiniLM's file size", 1.5),
     "idle_cpu_percent": ("all processes, idle with models loaded, % of a core", 1),
 }
+# One is bound by the API process, and the other takes every core.
+SERVED = (MLP, MINILM)
+KEPT_THROUGHPUT = 0.8
 
 
 def costs(plan: Plan) -> Table:
@@ -33,10 +38,14 @@ def costs(plan: Plan) -> Table:
         [label, figure(middle[key]), at_most(middle[key], goal)]
         for key, (label, goal) in FIGURES.items()
     ]
+    for model in SERVED:
+        kept = middle[f"{model.name}_kept"]
+        label = f"{model.name} throughput during a compile ÷ without"
+        rows.append([label, figure(kept), at_least(kept, KEPT_THROUGHPUT)])
     return Table("Lifecycle", ["measure", "median", "goal"], rows, samples)
 
 
-def _one_life(idle_seconds: int) -> Sample:
+def _one_life(seconds: int) -> Sample:
     """A new server each round, because a model has only one first compile."""
     minilm = MINILM.path.read_bytes()
     with kiln.start() as ours:
@@ -44,10 +53,10 @@ def _one_life(idle_seconds: int) -> Sample:
         idle = ours.api.memory_full_info()
 
         rested = []
-        for seed in range(SMALL_UPLOADS):
+        for seed in range(1, SMALL_UPLOADS + 1):
             ours.tree.settle()
             rested.append(ours.upload(f"rested-{seed}", networks.mlp(seed)))
-        seeds = range(SMALL_UPLOADS, 2 * SMALL_UPLOADS)
+        seeds = range(SMALL_UPLOADS + 1, 2 * SMALL_UPLOADS + 1)
         burst = [ours.upload(f"burst-{seed}", networks.mlp(seed)) for seed in seeds]
 
         ours.tree.settle()
@@ -70,5 +79,26 @@ def _one_life(idle_seconds: int) -> Sample:
             "idle_rss_mb": idle.rss / MB,
             "growth_mb": growth / MB,
             "copies": growth / len(minilm),
-            "idle_cpu_percent": 100 * ours.tree.cpu_share(idle_seconds),
-        }
+            "idle_cpu_percent": 100 * ours.tree.cpu_share(seconds),
+        } | _kept_during_a_compile(ours, minilm, seconds)
+
+
+def _kept_during_a_compile(ours: kiln.Kiln, minilm: bytes, seconds: int) -> Sample:
+    url = ours.server.url
+    ours.upload(MLP.name, MLP.path.read_bytes())
+
+    def rate(model: Model) -> float:
+        request = oip.encode(url, model.name, model.cases[0][0], "binary")
+        return wrk.load(request, model.connections, seconds)["rate"]
+
+    ours.tree.settle()
+    alone = [rate(model) for model in SERVED]
+    # Enough to outlast the loads. Each has a doc string of its own, so that none is a cache hit.
+    for index in range(seconds + 1):
+        variant = BytesIO(minilm + b"\x32\x03%03d" % index)
+        oip.http.post(f"{url}/v2/models/busy?device=cpu", content=variant).raise_for_status()
+    kept = {f"{m.name}_kept": rate(m) / before for m, before in zip(SERVED, alone, strict=True)}
+    status = oip.http.get(f"{url}/v2/models/busy/status").raise_for_status().json()
+    if status["state"] not in ("queued", "compiling"):
+        raise BenchmarkError("the compiles ended before the load did")
+    return kept
