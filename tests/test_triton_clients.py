@@ -4,6 +4,7 @@ import gzip
 import json
 import queue
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.networks import floats, mlp, model, reference
 from tests.rpc import grpc_address
-from tests.server import decode_reply
+from tests.server import decode_reply, wait_for
 
 SCORES = "(float[N, 4] x) => (float[N, 4] y) { y = Identity(x) }"
 ENDLESS = """(int64 x) => (float y) {
@@ -155,6 +156,17 @@ def test_timeout_and_priority(server, client, scores):
     with pytest.raises(InferenceServerException, match=r"deadline of 0\.05") as refusal:
         client.infer(endless.name, np.array(2**62), timeout=50_000)
     assert refusal.value.status() in ("504", "StatusCode.DEADLINE_EXCEEDED")
+
+
+def test_a_grpc_call_that_is_given_up_ends_long_before_the_servers_deadline(server):
+    name = server.serve(model(ENDLESS, start=np.float32(1))).name
+    client = Client(tritonclient.grpc, grpc_address(server))
+    with client.own:
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            client.infer(name, np.array(2**62), client_timeout=0.2)
+        statistics = partial(client.own.get_inference_statistics, name)
+        wait_for(lambda: statistics().model_stats[0].inference_stats.fail.count, seconds=20)
+        assert client.infer(name, np.array(3)) == -1
 
 
 def test_shared_memory_and_sequences_are_refused(client, scores):

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from tensorkiln.api.rpc.frames import (
@@ -20,7 +21,8 @@ from tensorkiln.api.rpc.frames import (
 from tensorkiln.errors import ClientStalled
 
 WINDOW = 1 << 20
-"""The most that a client may send on a stream ahead of what has been read."""
+"""The most that a client may send on a stream ahead of what is being read."""
+_WIDEST_WINDOW = 1 << 24
 
 
 class Link(Protocol):
@@ -56,7 +58,7 @@ class Stream:
         """What has arrived, up to `most` bytes. Nothing means the end."""
         chunks, pieces = self.chunks, []
         if not chunks and not self.ended:
-            await self._wait(self._has_news, patient)
+            await self._wait(partial(self._has_news, most), patient)
         while chunks and most:
             piece = chunks.popleft()
             if len(piece) > most:
@@ -88,13 +90,14 @@ class Stream:
             if not (waiter := self._waiters.pop()).done():
                 waiter.set_result(None)
 
-    def _has_news(self) -> bool:
+    def _has_news(self, wanted: int) -> bool:
         if self.chunks or self.ended:
             return True
         # Credit is given only to a reader that waits, which bounds what is buffered.
-        if self.credit <= WINDOW // 2:
-            self._link.send(frame(WINDOW_UPDATE, 0, self.number, WORD.pack(WINDOW - self.credit)))
-            self.credit = WINDOW
+        credit = max(WINDOW, min(wanted, _WIDEST_WINDOW))
+        if self.credit <= credit // 2:
+            self._link.send(frame(WINDOW_UPDATE, 0, self.number, WORD.pack(credit - self.credit)))
+            self.credit = credit
         return False
 
     def _may_write(self) -> bool:
