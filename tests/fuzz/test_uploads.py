@@ -109,8 +109,14 @@ def test_a_compile_ends_in_a_model_or_a_reason(server, kind):
 
 
 def altered(proto, rng):
-    """A file that parses, with one field of one message in it cleared or changed."""
+    """A file that parses, with a few of its fields cleared or changed."""
+    proto = copy.deepcopy(proto)
+    for _ in range(rng.randint(1, 4)):
+        alter_a_field(proto, rng)
+    return proto
 
+
+def alter_a_field(proto, rng):
     def places(message):
         for field, value in message.ListFields():
             yield message, field
@@ -118,7 +124,6 @@ def altered(proto, rng):
                 for child in value if field.is_repeated else [value]:
                     yield from places(child)
 
-    proto = copy.deepcopy(proto)
     message, field = rng.choice(list(places(proto)))
     value = getattr(message, field.name)
     old = value[0] if field.is_repeated else value
@@ -133,7 +138,6 @@ def altered(proto, rng):
         # An enum takes only its own numbers.
         with suppress(ValueError):
             setattr(message, field.name, rng.choice(choices))
-    return proto
 
 
 def test_graphs_that_make_no_sense(server):
