@@ -58,7 +58,9 @@ const engineCard = (engine) =>
 
 function uploadCard(status) {
   const file = ({ role, filename, size }) => {
-    const path = `${modelPath(status)}/file?${new URLSearchParams({ part: filename })}`;
+    // A client may have given the samples the same file name as the model.
+    const part = role === "model" ? filename : role;
+    const path = `${modelPath(status)}/file?${new URLSearchParams({ part })}`;
     const saving = iconButton(
       `Download ${filename}`,
       () => alertOnFailure(download(path, filename)),
