@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorkiln.compiler import job
 from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Task
 from tensorkiln.errors import Unavailable
 from tensorkiln.runtimes.target import Target
@@ -106,7 +105,6 @@ def test_a_thorough_job_is_given_up_for_an_upload_and_taken_up_again(bench):
     assert not bench.version().build.provisional
 
 
-@pytest.mark.skipif(not job.BUILDS_FROM_PORTABLE, reason="the compiler cannot yet")
 def test_an_engine_for_another_target_is_built_without_the_upload(bench):
     bench.upload()
     assert bench.work()

@@ -47,6 +47,9 @@ class Verification(BaseModel):
     """`generated`, `samples`, `samples+generated` or `none`."""
     cases: int
     error: float | None
+    tolerance: float | None = None
+    """Set if precision was lowered. `cases` and `error` are then those of samples alone."""
+    agreement: float | None = None
     skipped: str | None = None
     """Why nothing could be compared, in which case nothing was optimized."""
 
@@ -56,7 +59,12 @@ class Candidate(BaseModel):
     runtime: str
     precision: str
     items_per_second: float | None = None
+    """On all cores or the GPU, at the best batch size."""
+    latency_ms: float | None = None
+    """Of one item, on one core or the GPU."""
     error: float | None = None
+    agreement: float | None = None
+    """The share of samples whose highest score is in the same column as the original's."""
     chosen: bool = False
     rejected: str | None = None
 

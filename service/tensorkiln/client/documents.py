@@ -48,8 +48,8 @@ class Verification(TypedDict):
     inputs: str
     cases: int
     error: float | None
-    tolerance: NotRequired[float | None]
-    agreement: NotRequired[float | None]
+    tolerance: float | None
+    agreement: float | None
     skipped: str | None
 
 
@@ -59,8 +59,8 @@ class Candidate(TypedDict):
     precision: str
     items_per_second: float | None
     error: float | None
-    latency_ms: NotRequired[float | None]
-    agreement: NotRequired[float | None]
+    latency_ms: float | None
+    agreement: float | None
     chosen: bool
     rejected: str | None
 

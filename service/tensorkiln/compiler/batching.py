@@ -15,6 +15,8 @@ from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.runtimes.engine import Engine
 from tensorkiln.tensors import DATATYPES, FLOATS, FREE, Array, Signature, Tensors
 
+_STACKED_SAMPLES = 8
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -23,20 +25,45 @@ class Verdict:
     aligned: bool = False
 
 
-def decide(imported: Imported, trials: Trials, engine: Engine, options: Options) -> Verdict:
+def prove(imported: Imported, trials: Trials, options: Options) -> Verdict:
+    """What the graph says. It holds only once `confirm` has tried the final engine."""
     if options.batching == "off":
         return Verdict(False, "turned off by batching=off")
     if trials.unverifiable:
         return Verdict(False, trials.unverifiable)
     try:
-        signature = _at_one_rank(imported.signature)
-        aligned = _prove(imported.model, signature)
-        check_by_running(engine, [case for case in trials.cases if _fits(case, signature)])
+        aligned = _prove(imported.model, _at_one_rank(imported.signature))
     except Coupled as reason:
         return Verdict(False, str(reason))
     return Verdict(
         True, "rows are independent, by analysis of the graph and by running the engine", aligned
     )
+
+
+def confirm(proof: Verdict, engine: Engine, trials: Trials, tolerance: float | None) -> Verdict:
+    """`tolerance` is that of an engine whose precision was lowered."""
+    signature = _at_one_rank(trials.signature)
+    cases = [case for case in trials.cases if _fits(case, signature)]
+    try:
+        if proof.batching:
+            check_by_running(engine, _stacked(cases) if tolerance else cases, tolerance)
+    except Coupled as reason:
+        return Verdict(False, str(reason))
+    return proof
+
+
+def _stacked(cases: list[Case]) -> list[Case]:
+    """Some samples as one batch: a lower precision is not held to its tolerance on other inputs."""
+    samples = [case for case in cases if case.real][:_STACKED_SAMPLES]
+    if not samples or any(_rows_of(case.inputs | case.outputs) != 1 for case in samples):
+        return []
+    samples = samples * 2 if len(samples) == 1 else samples
+    sides = [case.inputs for case in samples], [case.outputs for case in samples]
+    inputs, outputs = (
+        {name: np.concatenate([tensors[name] for tensors in side]) for name in side[0]}
+        for side in sides
+    )
+    return [Case("a batch of samples", inputs, outputs)]
 
 
 def _at_one_rank(signature: Signature) -> Signature:
@@ -62,7 +89,7 @@ def _fits(case: Case, signature: Signature) -> bool:
     )
 
 
-def check_by_running(engine: Engine, cases: list[Case]) -> None:
+def check_by_running(engine: Engine, cases: list[Case], tolerance: float | None = None) -> None:
     """A row must get the same answer alone, among its own kind, and among hostile rows."""
     batches = [case for case in cases if _rows_of(case.inputs | case.outputs) > 1][:4]
     if not batches:
@@ -74,9 +101,12 @@ def check_by_running(engine: Engine, cases: list[Case]) -> None:
                 alone = engine.run(_row(case.inputs, row), spread=True)
             except InferenceFailed as error:
                 raise Coupled(f"a row cannot run alone: {error}") from None
-            _require_same(alone, _row(case.outputs, row), f"alone, on {case.label}")
+            _require_same(alone, _row(case.outputs, row), f"alone, on {case.label}", tolerance)
 
     case = batches[0]
+    if tolerance:
+        # Kernels for other sizes round otherwise, which now shows.
+        _require_same(engine.run(case.inputs, spread=True), case.outputs, "in a batch", tolerance)
     for intruder in (1e4, np.nan):
         hostile = {name: _surround(array, intruder) for name, array in case.inputs.items()}
         try:
@@ -84,7 +114,7 @@ def check_by_running(engine: Engine, cases: list[Case]) -> None:
         except InferenceFailed:
             # That is safe: the rows of a batch that fails are run again one by one.
             continue
-        _require_same(answer, _row(case.outputs, 0), "when the other rows change")
+        _require_same(answer, _row(case.outputs, 0), "when the other rows change", tolerance)
 
 
 def _rows_of(tensors: Tensors) -> int:
@@ -103,7 +133,7 @@ def _surround(array: Array, intruder: float) -> Array:
     return np.concatenate([array[:1], others])
 
 
-def _require_same(answer: Tensors, expected: Tensors, when: str) -> None:
-    difference = worst_difference([answer], [expected])
+def _require_same(answer: Tensors, expected: Tensors, when: str, tolerance: float | None) -> None:
+    difference = worst_difference([answer], [expected], tolerance)
     if not difference.acceptable:
         raise Coupled(f"a row's answer changes {when}: {difference}")

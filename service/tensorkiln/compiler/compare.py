@@ -40,12 +40,15 @@ class Difference:
         )
 
 
-def worst_difference(results: Sequence[Tensors], references: Sequence[Tensors]) -> Difference:
+def worst_difference(
+    results: Sequence[Tensors], references: Sequence[Tensors], tolerance: float | None = None
+) -> Difference:
     """Over all cases and outputs, the difference that comes nearest its limit or farthest past."""
     differences = []
     for name, example in references[0].items():
         pairs = [(got[name], want[name]) for got, want in zip(results, references, strict=True)]
-        differences.append(Difference(name, _output_error(pairs), _limit_for(example)))
+        limit = tolerance or _limit_for(example)
+        differences.append(Difference(name, _output_error(pairs, limit), limit))
     return max(differences, key=lambda difference: difference.error / difference.limit)
 
 
@@ -53,7 +56,7 @@ def _limit_for(reference: Array) -> float:
     return _HALF_LIMITS.get(DATATYPES[reference.dtype], LIMIT)
 
 
-def _output_error(pairs: list[tuple[Array, Array]]) -> float:
+def _output_error(pairs: list[tuple[Array, Array]], limit: float) -> float:
     if any(a.shape != b.shape or a.dtype != b.dtype for a, b in pairs):
         return math.inf
     if DATATYPES[pairs[0][1].dtype] not in FLOATS:
@@ -63,7 +66,7 @@ def _output_error(pairs: list[tuple[Array, Array]]) -> float:
     for result, reference in pairs:
         a, b = result.astype(np.float64), reference.astype(np.float64)
         special = ~(np.abs(b) < _MASK_FILL)
-        matches = np.allclose(a[special], b[special], _limit_for(reference), 0, equal_nan=True)
+        matches = np.allclose(a[special], b[special], limit, 0, equal_nan=True)
         if not matches or not np.isfinite(a[~special]).all():
             return math.inf
         ordinary.append((np.where(special, 0, a), np.where(special, 0, b)))

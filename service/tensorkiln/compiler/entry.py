@@ -1,5 +1,6 @@
 """Where the confined child starts."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Outcome, Task
@@ -11,6 +12,8 @@ from tensorkiln.formats.onnx import opsets, validate
 # Worked out once in the zygote, instead of in every child.
 opsets.runtime_limits()
 validate.known_ops()
+with suppress(ImportError):
+    import openvino  # noqa: F401
 
 
 def main(readable: Path, writable: Path, confinement: list[str]) -> None:

@@ -44,6 +44,7 @@ def fall_back(
         runtime=runtime,
         provider=runtime,
         device=device,
+        gpu=context.options.gpu if device == "cuda" else None,
         precision=original.precision,
         optimization="none",
         batching=False,

@@ -15,7 +15,6 @@ PORTABLE_FOLDER, ENGINE_FOLDER = "portable", "engine"
 # Files to be looked at. Those of the import are kept even if the compile then fails.
 IMPORT_ARTEFACTS, BUILD_ARTEFACTS = "import-artefacts", "build-artefacts"
 
-BUILDS_FROM_PORTABLE = False
 _MOST_CRASHES = 8
 _DISPENSABLE = ("inspect", "trial", "convert", "profile", "batching", "tune")
 

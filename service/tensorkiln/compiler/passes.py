@@ -8,7 +8,6 @@ import onnx
 
 from tensorkiln.formats.onnx import walk
 from tensorkiln.report import Fusion, Pass
-from tensorkiln.runtimes import ort
 
 # These vanish on their own, and so are no part of a fusion beside them.
 _BYSTANDERS = {"Constant", "Dropout", "Identity"}
@@ -29,7 +28,9 @@ class _Outline(NamedTuple):
     """What depends on weights alone is folded, not fused."""
 
 
-def describe(model: onnx.ModelProto, steps: Iterable[tuple[str, onnx.ModelProto]]) -> list[Pass]:
+def describe(
+    model: onnx.ModelProto, steps: Iterable[tuple[str, onnx.ModelProto]], runtime: str
+) -> list[Pass]:
     passes, before = [], _outline(model)
     for name, result in steps:
         after = _outline(result)
@@ -37,7 +38,7 @@ def describe(model: onnx.ModelProto, steps: Iterable[tuple[str, onnx.ModelProto]
         fusions = Counter(_fusions(before, after)).most_common()
         passes.append(
             Pass(
-                name=f"{ort.NAME}: {name}",
+                name=f"{runtime}: {name}",
                 nodes_before=old.total(),
                 nodes_after=new.total(),
                 removed=dict((old - new).most_common()),

@@ -3,17 +3,25 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from tensorkiln.compiler import batching, job, pictures, state
+from tensorkiln.compiler import job, pictures, state
+from tensorkiln.compiler.build import build
 from tensorkiln.compiler.convert import convert
 from tensorkiln.compiler.fallback import fall_back
-from tensorkiln.compiler.optimize import Optimizer
 from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.samples import read_arrays, split_samples
 from tensorkiln.compiler.trial import Trials, run_trials
-from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, PartRole, Portable
-from tensorkiln.errors import CompileError, DeviceUnavailable, InvalidModel, UnsafeModel
+from tensorkiln.compiler.workshop import Workshop
+from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, Options, PartRole, Portable
+from tensorkiln.errors import (
+    CompileError,
+    DeviceUnavailable,
+    InputsNeeded,
+    InvalidModel,
+    UnsafeModel,
+)
 from tensorkiln.formats.detect import detect
 from tensorkiln.formats.onnx import traits, weights
 from tensorkiln.formats.onnx.imported import Imported
@@ -22,10 +30,13 @@ from tensorkiln.report import Report, Stage
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.hosted import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
-from tensorkiln.tensors import save_inputs
+from tensorkiln.tensors import load_inputs, save_inputs
 
 # A run shorter than this loses more by waking threads than it gains from them.
 _PARALLEL_SECONDS = 0.001
+# One run has the GPU while the next is put together.
+_GPU_STREAMS = 2
+_ROWS_A_SAMPLE = 8
 
 
 class Compilation:
@@ -39,12 +50,11 @@ class Compilation:
     def run(self) -> tuple[Portable, Build]:
         task = self._task
         if task.device == "cuda":
-            _require_gpu()
+            _require_gpu(task.options.gpu)
+        if task.portable:
+            return task.portable, self._rebuild(task.portable)
         found, original, context = self._open()
-
-        with self._stage("trial"):
-            samples = split_samples(context.samples, original.signature) if context.samples else []
-            trials = run_trials(original, samples, generate="trial" not in task.crashed)
+        trials = self._try(original, context)
 
         imported = original.imported
         if imported is None and "inspect" not in task.crashed:
@@ -65,8 +75,14 @@ class Compilation:
                 self.report.training_bytes_dropped = 0  # It serves the upload whole.
             folders = map(self._make, (job.IMPORT_ARTEFACTS, job.BUILD_ARTEFACTS))
             pictures.record_fallback(original.runtime, *folders)
+            built, runtime, precision = (
+                Build(engine=info, report=self.report),
+                info.runtime,
+                info.precision,
+            )
         else:
-            info = self._build(imported, trials)
+            built = self._build(imported, trials)
+            runtime, precision = ort.NAME, traits.precision_of(imported.model)
 
         with self._stage("publish"):
             if imported is not None:
@@ -75,13 +91,13 @@ class Compilation:
                 save_inputs(portable / WARMUP_FILE, trials.cases[0].inputs, trials.signature)
         described = Portable(
             format=self.format,
-            runtime=info.runtime,
+            runtime=runtime,
             signature=trials.signature,
             signature_name=original.signature_name,
             other_signatures=list(original.other_signatures),
-            precision=info.precision,
+            precision=precision,
         )
-        return described, Build(engine=info, report=self.report)
+        return described, built
 
     def blame(self, error: CompileError) -> None:
         pictures.mark_culprits(error, self._make(job.IMPORT_ARTEFACTS))
@@ -96,8 +112,7 @@ class Compilation:
             may_run_programs = task.allow_unconfined or is_complete(self.report.confinement)
             if (found.format != "onnx" or checkpoint) and not may_run_programs:
                 raise UnsafeModel(UNCONFINED)
-            samples = next(map(read_arrays, self._parts("samples").values()), {})
-            context = Context(task.options, task.device, task.cores, self._make("work"), samples)
+            context = self._context(task.options)
         if "inspect" not in task.crashed:
             with self._stage("inspect"):
                 artefacts = self._make(job.IMPORT_ARTEFACTS)
@@ -107,7 +122,43 @@ class Compilation:
         with self._stage("validate"):
             return found, open_original(found, context), context
 
-    def _build(self, imported: Imported, trials: Trials) -> EngineInfo:
+    def _rebuild(self, portable: Portable) -> Build:
+        """From the portable model, which was proven against the upload and needs no framework."""
+        task, signature = self._task, portable.signature
+        with self._stage("import"):
+            files = {name: self._source / name for name in portable.files if name != WARMUP_FILE}
+            found, open_original = detect(files, self._folder / "unpacked", task.limits)
+            # The upload's own options have been applied to it already.
+            context = self._context(Options(output=[spec.name for spec in signature.outputs]))
+        with self._stage("validate"):
+            original = open_original(found, context)
+        assert original.imported
+        imported = replace(original.imported, signature=signature)
+        warmup = self._source / WARMUP_FILE
+        examples = [load_inputs(warmup, signature)] if warmup.exists() else []
+        hints = replace(original.hints, examples=examples)
+        original = replace(original, imported=imported, signature=signature, hints=hints)
+        return self._build(imported, self._try(original, context))
+
+    def _context(self, options: Options) -> Context:
+        task = self._task
+        samples = next(map(read_arrays, self._parts("samples").values()), {})
+        if task.options.tolerance and not samples:
+            raise InputsNeeded(
+                "tolerance needs real inputs, since an error measured on noise says little about "
+                "real data; send an .npz of them as the multipart part 'samples'"
+            )
+        return Context(options, task.device, task.cores, self._make("work"), samples)
+
+    def _try(self, original: Original, context: Context) -> Trials:
+        # A tolerance must hold for each row by itself, as it may be all of a request.
+        rows = 1 if self._task.options.tolerance else _ROWS_A_SAMPLE
+        with self._stage("trial"):
+            arrays = context.samples
+            samples = split_samples(arrays, original.signature, rows) if arrays else []
+            return run_trials(original, samples, generate="trial" not in self._task.crashed)
+
+    def _build(self, imported: Imported, trials: Trials) -> Build:
         task = self._task
         if "inspect" not in task.crashed:
             with self._stage("inspect"):
@@ -117,37 +168,22 @@ class Compilation:
         if tried_in_vain and steady and traits.takes_any_values(imported.model, imported.signature):
             raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
 
-        precision = traits.precision_of(imported.model)
-        artefacts = self._make(job.BUILD_ARTEFACTS)
-        optimizer = Optimizer(
-            imported,
-            trials,
-            task.device,
-            precision,
-            steady,
-            self.report,
-            artefacts,
-            self._stage,
-            task.crashed,
-        )
-        level, engine = optimizer.choose(task.options.optimize, self._folder / job.ENGINE_FOLDER)
-        with self._stage("batching"):
-            if "batching" in task.crashed:
-                verdict = batching.Verdict(False, "the runtime crashed on a trial batch")
-            else:
-                verdict = batching.decide(imported, trials, engine, task.options)
-        return EngineInfo(
+        on_gpu = task.device == "cuda"
+        plain = EngineInfo(
             runtime=ort.NAME,
             provider=ort.PROVIDERS[task.device],
             device=task.device,
-            precision=precision,
-            optimization=level,
-            batching=verdict.batching,
-            batching_reason=verdict.reason,
-            batching_aligned=verdict.aligned,
+            gpu=task.options.gpu if on_gpu else None,
+            precision=traits.precision_of(imported.model),
+            optimization="none",
+            batching=False,
+            batching_reason="",
             steady=steady,
             parallel=not trials.cases or trials.slowest > _PARALLEL_SECONDS,
+            streams=_GPU_STREAMS if on_gpu else None,
         )
+        workshop = Workshop(task, imported, trials, plain, self.report, self._stage)
+        return build(workshop, self._folder / job.ENGINE_FOLDER, self._make(job.BUILD_ARTEFACTS))
 
     def _parts(self, role: PartRole) -> dict[str, Path]:
         parts = (part for part in self._task.parts if part.role == role)
@@ -171,7 +207,8 @@ class Compilation:
             stage.seconds = round(stage.seconds + time.perf_counter() - start, 6)
 
 
-def _require_gpu() -> None:
+def _require_gpu(number: int) -> None:
+    gpu.select(number)
     try:
         gpu.check_gpu()
     except DeviceUnavailable as error:

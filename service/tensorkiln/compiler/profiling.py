@@ -1,6 +1,5 @@
 """Runs an engine under ONNX Runtime's profiler: where each node runs, for how long, on what."""
 
-import copy
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import onnx
 
 from tensorkiln.compiler import sightings
 from tensorkiln.compiler.trial import Case, Trials
-from tensorkiln.documents import MODEL_FILE, Device
+from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx import walk
 from tensorkiln.formats.onnx.graph import datatype_of
@@ -51,25 +50,19 @@ class _Event(msgspec.Struct):
 
 
 def observe(
-    engine: ort.OrtEngine,
-    model: onnx.ModelProto,
-    folder: Path,
-    device: Device,
-    trials: Trials,
-    *,
-    steady: bool,
+    model: onnx.ModelProto, folder: Path, info: EngineInfo, cores: int, trials: Trials
 ) -> Seen:
-    """`engine` runs `model`, which is saved in `folder`. `steady`: no size depends on values."""
+    """`model` is saved in `folder`."""
     # The first two runs show which sizes are free, and page the weights in. The last is timed.
     cases = [] if trials.unverifiable else [*sightings.cases_to_watch(trials), trials.cases[0]]
-    if not cases and device == "cpu":
+    if not cases and info.device == "cpu":
         return Seen()
-    options = ort.session_options(engine.threads)
+    options = ort.session_options(cores)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.enable_profiling = True
     options.profile_file_prefix = str(Path(tempfile.gettempdir(), "profile"))
-    watched = copy.copy(engine)
-    watched.session = session = ort.open_session(folder / MODEL_FILE, device, options)
+    watched = ort.OrtEngine(folder, info.device, cuda=dict(info.settings), options=options)
+    session = watched.session
     parts = session.get_provider_graph_assignment_info()
     providers = {node.name: part.ep_name for part in parts for node in part.get_nodes()}
 
@@ -79,7 +72,7 @@ def observe(
     events = msgspec.json.decode(Path(session.end_profiling()).read_bytes(), type=list[_Event])
     start = max(event.ts for event in events if event.name == "model_run")
     kernels = [event for event in events if event.name.endswith(_KERNEL)]
-    trust_sizes = steady and sightings.vary_every_free_size(trials)
+    trust_sizes = info.steady and sightings.vary_every_free_size(trials)
     types = sightings.agree(_results(model, kernels), trust_sizes=trust_sizes)
     timed = [event for event in kernels if event.ts >= start]
     return Seen(providers, types, _profile(cases[-1].label, timed))
@@ -119,6 +112,13 @@ def _profile(label: str, kernels: list[_Event]) -> Profile:
             micros[running[-1].args.op_name, running[-1].args.provider] -= event.dur
         if event.args.op_name in ("If", "Loop", "Scan"):
             running.append(event)
+    return profile_of(label, micros, calls)
+
+
+def profile_of(
+    label: str, micros: Counter[tuple[str, str]], calls: Counter[tuple[str, str]]
+) -> Profile:
+    """Both are by op and provider."""
     total = micros.total()
     ops = [
         OpTime(

@@ -8,8 +8,6 @@ import numpy as np
 from tensorkiln.errors import InvalidModel, listing
 from tensorkiln.tensors import FLOATS, FREE, Array, Signature, Tensors, TensorSpec
 
-_ROWS_A_CASE = 8
-
 
 def read_arrays(path: Path) -> Tensors:
     try:
@@ -22,13 +20,14 @@ def read_arrays(path: Path) -> Tensors:
         ) from None
 
 
-def split_samples(arrays: Tensors, signature: Signature) -> list[Tensors]:
+def split_samples(arrays: Tensors, signature: Signature, rows: int) -> list[Tensors]:
+    """Into cases of so many rows, where the model leaves their number free."""
     specs = {spec.name: spec for spec in signature.inputs}
     if not {spec.name for spec in signature.required} <= arrays.keys() <= specs.keys():
         raise InvalidModel(f"samples holds {listing(arrays)}, but the inputs are {listing(specs)}")
 
     columns = {
-        name: _split(_convert(array, specs[name]), specs[name])
+        name: _split(_convert(array, specs[name]), specs[name], rows)
         for name, array in arrays.items()
         if not specs[name].unused
     }
@@ -51,9 +50,9 @@ def _convert(array: Array, spec: TensorSpec) -> Array:
     raise InvalidModel(f"samples gives {spec.name!r} as {array.dtype}, which does not fit {spec}")
 
 
-def _split(array: Array, spec: TensorSpec) -> list[Array]:
+def _split(array: Array, spec: TensorSpec, rows: int) -> list[Array]:
     if array.size and spec.shape and spec.admits((spec.shape[0], *array.shape[1:])) and array.ndim:
-        rows = _ROWS_A_CASE if spec.shape[0] == FREE else spec.shape[0]
+        rows = rows if spec.shape[0] == FREE else spec.shape[0]
         cases = [array[start : start + rows] for start in range(0, len(array), rows)]
     elif array.ndim and not spec.admits(array.shape):
         cases = [np.asarray(case, spec.dtype) for case in array]

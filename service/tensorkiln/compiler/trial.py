@@ -39,6 +39,8 @@ class Case:
     label: str
     inputs: Tensors
     outputs: Tensors
+    real: bool = False
+    """It is one of the user's samples."""
 
 
 @dataclass
@@ -55,6 +57,14 @@ class Trials:
     failure: str = "no shape was small enough to try"
     unverifiable: str | None = None
     """Why no engine can be compared with these cases."""
+
+    @property
+    def real(self) -> list[Case]:
+        return [case for case in self.cases if case.real]
+
+    @property
+    def generated(self) -> list[Case]:
+        return [case for case in self.cases if not case.real]
 
     def verification(self, error: float | None) -> Verification:
         cases = 0 if self.unverifiable else len(self.cases)
@@ -141,7 +151,7 @@ class _Runner:
         deadline = time.monotonic() + _SAMPLES_SECONDS
         for number, inputs in enumerate(samples, 1):
             # The user's own inputs are given all the time that they need.
-            if not self._try(f"sample {number}", inputs, patient=True):
+            if not self._try(f"sample {number}", inputs, real=True):
                 raise InvalidModel(f"samples does not run; {self.trials.failure}")
             self.trials.samples = number
             if time.monotonic() > deadline:
@@ -199,9 +209,9 @@ class _Runner:
                 return True
         return False
 
-    def _try(self, label: str, inputs: Tensors, *, patient: bool = False) -> bool:
+    def _try(self, label: str, inputs: Tensors, *, real: bool = False) -> bool:
         original, trials = self._original, self.trials
-        engine = original.imported.reference if patient and original.imported else original.engine
+        engine = original.imported.reference if real and original.imported else original.engine
         start = time.perf_counter()
         try:
             # Copied, because a model may write into its inputs.
@@ -210,13 +220,13 @@ class _Runner:
             )
         except InferenceFailed as error:
             self._wasted += time.perf_counter() - start
-            if patient or not trials.cases:
+            if real or not trials.cases:
                 trials.failure = str(error)
             return False
         if trials.cases:  # The first run also pays for setting up.
             trials.slowest = max(trials.slowest, time.perf_counter() - start)
         shapes = ", ".join(str(list(array.shape)) for array in list(inputs.values())[:4])
-        trials.cases.append(Case(f"{label} inputs of shape {shapes}", inputs, outputs))
+        trials.cases.append(Case(f"{label} inputs of shape {shapes}", inputs, outputs, real))
         return True
 
 

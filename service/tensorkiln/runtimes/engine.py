@@ -5,15 +5,23 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
+
+import numpy as np
 
 from tensorkiln.documents import Device, EngineInfo
+from tensorkiln.errors import InferenceFailed
 from tensorkiln.tensors import Tensors
+
+# Starts the name of each output that the compiler added. It is true where an index is out of range.
+ALARM = "tensorkiln/out of range/"
 
 # By name, because most are optional, and a framework may be imported only in a confined child.
 COMPILED = {
     "onnxruntime": "tensorkiln.runtimes.ort:load",
+    "openvino": "tensorkiln.runtimes.openvino:load",
 }
+_ON_GPU = "tensorkiln.runtimes.cuda.engine:load"
 _FRAMEWORKS = {
     "tensorflow": "tensorkiln.runtimes.tensorflow:load",
     "torch": "tensorkiln.runtimes.torch:load",
@@ -71,11 +79,51 @@ class Engine(Runner, Protocol):
         ...
 
 
+@runtime_checkable
+class _Adaptive(Protocol):
+    def prepare(self, inputs: Tensors) -> None: ...
+
+
+class Guarded:
+    """Refuses the inputs that an engine would answer with nonsense."""
+
+    def __init__(self, engine: Engine, *, finite: bool) -> None:
+        """`finite`: the engine would turn NaN and Infinity into ordinary numbers."""
+        self.engine = engine
+        self._finite = finite
+
+    def run(
+        self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
+    ) -> Tensors:
+        for name, array in inputs.items() if self._finite else ():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InferenceFailed(
+                    f"input {name!r} holds NaN or Infinity, which an int8 engine cannot carry"
+                )
+        outputs = self.engine.run(inputs, spread=spread, cancel=cancel)
+        for alarm in [name for name in outputs if name.startswith(ALARM)]:
+            if outputs.pop(alarm).any():
+                node = alarm.removeprefix(ALARM)
+                raise InferenceFailed(
+                    f"the model rejected these inputs: an index at node {node!r} is out of bounds"
+                )
+        return outputs
+
+
 def load_compiled(info: EngineInfo, folder: Path, cores: int) -> Engine:
     """Load what the compiler wrote. The folder may be removed afterwards."""
-    load = pkgutil.resolve_name(COMPILED[info.runtime])
-    engine: Engine = load(info, folder, cores if info.parallel else 1)
-    return engine
+    load = pkgutil.resolve_name(_ON_GPU if info.device == "cuda" else COMPILED[info.runtime])
+    engine: Engine = load(info, folder, cores)
+    if not (info.checks_indexes or info.finite_inputs):
+        return engine
+    return Guarded(engine, finite=info.finite_inputs)
+
+
+def prepare(engine: Engine, inputs: Tensors) -> None:
+    """Have an engine that adapts to the shapes it meets do so for these now."""
+    inner = engine.engine if isinstance(engine, Guarded) else engine
+    if isinstance(inner, _Adaptive):
+        inner.prepare(inputs)
 
 
 def load_on_framework(

@@ -1,6 +1,7 @@
 """Finds out whether CUDA works, by using it: ONNX Runtime lists the provider even with no GPU."""
 
-import ctypes
+import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ PROBE_MODEL = bytes.fromhex(
 @dataclass(frozen=True)
 class Gpu:
     model: str | None
+    """That of each, if there are several."""
     problem: str | None = None
+    count: int = 0
 
 
 def find_gpu() -> Gpu:
@@ -30,9 +33,16 @@ def find_gpu() -> Gpu:
         return Gpu(None, "this machine has no NVIDIA driver")
     probe = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
     if probe.returncode == 0:
-        return Gpu(probe.stdout.splitlines()[-1])
+        models = json.loads(probe.stdout.splitlines()[-1])
+        return Gpu(", ".join(models), count=len(models))
     cause = (probe.stderr.splitlines() or ["the probe crashed"])[-1]
     return Gpu(None, f"{cause}; the `cuda` extra installs NVIDIA's libraries")
+
+
+def select(gpu: int) -> None:
+    """Make this the only GPU that the process sees. Call it before CUDA has started."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
 
 
 def check_gpu() -> None:
@@ -44,15 +54,11 @@ def check_gpu() -> None:
         raise DeviceUnavailable(explain(error)) from error
 
 
-def _model_name() -> str:
-    name = ctypes.create_string_buffer(256)
-    ctypes.CDLL("libcuda.so.1").cuDeviceGetName(name, len(name), 0)
-    return name.value.decode()
-
-
 if __name__ == "__main__":
+    from tensorkiln.runtimes.cuda import calls
+
     try:
         check_gpu()
     except DeviceUnavailable as error:
         sys.exit(str(error))
-    print(_model_name())
+    print(json.dumps(calls.models()))

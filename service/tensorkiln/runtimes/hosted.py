@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from tensorkiln.documents import ORIGINAL_FILE, EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed
-from tensorkiln.runtimes import ort
+from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.engine import COMPILED, Runner, load_compiled, load_on_framework
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.sandbox.nursery import inherited
@@ -58,6 +58,8 @@ def _load(plan: Plan, folder: Path, confinement: list[str]) -> Runner:
         return load_compiled(info, folder, plan.cores)
     if not (plan.allow_unconfined or is_complete(confinement)):
         raise PermissionError(UNCONFINED)
+    if info.gpu is not None:
+        gpu.select(info.gpu)
     scratch = Path(os.environ["TMPDIR"], "model")
     scratch.mkdir()
     threads = plan.cores if info.parallel else 1

@@ -113,10 +113,10 @@ def run_options(cancel: Cancel) -> Any:
     return options
 
 
-def load(info: EngineInfo, folder: Path, threads: int) -> "OrtEngine":
+def load(info: EngineInfo, folder: Path, cores: int) -> "OrtEngine":
     # These may not have been saved with their weights packed. Packing would fill the arena.
     unpacked = info.optimization in ("portable", "none")
-    return OrtEngine(folder, info.device, threads, {"device_id": info.gpu or 0}, arena=not unpacked)
+    return OrtEngine(folder, "cpu", cores if info.parallel else 1, arena=not unpacked)
 
 
 class OrtEngine:
@@ -128,15 +128,19 @@ class OrtEngine:
         cuda: dict[str, object] | None = None,
         *,
         arena: bool = True,
+        options: Any = None,
     ) -> None:
+        """With `options` there is one session, which has just those."""
+
         def options_for(threads: int) -> Any:
             options = session_options(threads)
             options.enable_cpu_mem_arena = arena
             return _on_shared_arena(options) if _shrinker and arena and device == "cpu" else options
 
         model = folder / MODEL_FILE
-        self.threads = threads = threads if device == "cpu" else 1
-        self.session = self._narrow = open_session(model, device, options_for(threads), cuda)
+        threads = threads if device == "cpu" and options is None else 1
+        options = options or options_for(threads)
+        self.session = self._narrow = open_session(model, device, options, cuda)
         # Under load, one thread for each run is fastest. A second session costs little only when
         # the weights are in a file of their own, which both sessions map.
         if threads > 1 and (folder / WEIGHTS_FILE).exists():

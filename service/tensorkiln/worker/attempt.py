@@ -56,11 +56,7 @@ class Attempt:
     def _origins(self) -> list[Portable | None]:
         """What to build from, in order of choice. None is the upload, which needs its framework."""
         portable = self._job.version.portable
-        if (
-            portable is None
-            or MODEL_FILE not in portable.files
-            or not contract.BUILDS_FROM_PORTABLE
-        ):
+        if portable is None or MODEL_FILE not in portable.files:
             return [None]
         # From the upload, an engine is verified against the source and not at one remove.
         return [None, portable] if self._job.thorough else [portable, None]

@@ -81,14 +81,14 @@ def _parse(path: Path, encoding: str) -> onnx.ModelProto:
             model = _parse_text(path.read_text(encoding="utf-8-sig"), encoding)
     except DecodeError:
         raise InvalidModel(
-            "the file starts like an ONNX model but is cut short or damaged; download or export "
-            "it again"
+            "the file starts like an ONNX model but is cut short, damaged, or nested deeper than "
+            "protobuf reads; download or export it again"
         ) from None
     except _NOT_PARSED as error:
         cause = error.args[0].decode() if isinstance(error.args[0], bytes) else str(error)
-        raise InvalidModel(
-            f"the model's text ({encoding}) does not parse: {cause[:1000]}"
-        ) from None
+        # The parser quotes a whole line, and gives its reason last.
+        cause = f"{cause[:400]} ... {cause[-400:]}" if len(cause) > 1000 else cause
+        raise InvalidModel(f"the model's text ({encoding}) does not parse: {cause}") from None
     if not model.HasField("graph"):
         raise InvalidModel("the file starts like an ONNX model but holds no graph")
     return model

@@ -1,0 +1,59 @@
+"""Adds an output for each lookup, which is true where its index is out of range.
+
+ONNX Runtime on a CPU fails on such an index. CUDA and OpenVINO read zeros, or worse, and go on.
+"""
+
+from pathlib import Path
+
+import onnx
+
+from tensorkiln.compiler.rewrites.nodes import Nodes
+from tensorkiln.formats.onnx import walk
+from tensorkiln.runtimes.engine import ALARM
+
+_ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
+_BY_COORDINATES = ("GatherND", "ScatterND")
+# Older opsets compare only floats.
+_COMPARES_INTEGERS = 9
+
+
+def with_alarms(source: Path) -> Path:
+    """Write the model beside its source, so that the two share their weights."""
+    model = onnx.load(source, load_external_data=False)
+    graph, nodes = model.graph, Nodes(model.graph, "alarm")
+    modern = walk.opsets_of(model).get("", 0) >= _COMPARES_INTEGERS
+    varying = {value.name for value in graph.input}
+    for node in graph.node:
+        if varying.intersection(walk.reads(node)):
+            varying.update(node.output)
+        is_lookup = node.op_type in (*_ALONG_AN_AXIS, *_BY_COORDINATES) and not walk.domain_of(node)
+        if is_lookup and node.input[1] in varying:
+            alarm = _watch(
+                node, nodes, onnx.TensorProto.INT64 if modern else onnx.TensorProto.FLOAT
+            )
+            graph.output.append(
+                onnx.helper.make_tensor_value_info(alarm, onnx.TensorProto.BOOL, None)
+            )
+        nodes.keep(node)
+    walk.keep_only(graph.node, nodes.take())
+    target = source.with_suffix(".alarms.onnx")
+    target.write_bytes(model.SerializeToString())
+    return target
+
+
+def _watch(node: onnx.NodeProto, nodes: Nodes, element: int) -> str:
+    op, constant = nodes.op, nodes.constant
+    data, indexes = node.input[:2]
+    if node.op_type in _ALONG_AN_AXIS:
+        sizes = op("Gather", op("Shape", data), constant(walk.attribute(node, "axis", 0)))
+    else:
+        first = constant([walk.attribute(node, "batch_dims", 0)])
+        count = op("Gather", op("Shape", indexes), constant([-1]))
+        sizes = op("Slice", op("Shape", data), first, op("Add", first, count))
+    wide, sizes = (op("Cast", each, to=element) for each in (indexes, sizes))
+    above, below = op("Not", op("Less", wide, sizes)), op("Less", wide, op("Neg", sizes))
+    alarm = op("Or", above, below, output=ALARM + node.name)
+    if node.op_type != "Gather":
+        # On a GPU these would touch memory that is not theirs, and end the process.
+        node.input[1] = op("Where", alarm, constant(0), wide)
+    return alarm
