@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: run test lint install conformance bench messages constraints soak
-.PHONY: compose-check chart-check clients-check install-check chaos fuzz
+.PHONY: compose-check chart-check clients-check install-check chaos fuzz gpu-check
 
 run: install
 	$(BIN)/tensorkiln serve --models models $(ARGS)
@@ -49,6 +49,13 @@ fuzz: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs an NVIDIA GPU, a CUDA build of torch, and wrk.
+gpu-check:
+	$(MAKE) install EXTRAS=$(EXTRAS),cuda,gpu-check
+	$(BIN)/tensorkiln doctor
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python -m benchmarks --suites gpu $(ARGS)
 
 # After a change to a .proto file.
 messages: install

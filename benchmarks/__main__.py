@@ -31,6 +31,7 @@ from benchmarks.suites import (
     cluster,
     faults,
     frameworks,
+    gpu,
     graphs,
     interfaces,
     lifecycle,
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "clients": clients.compare,
     "wide": wide.sweep,
     "overload": overload.endure,
+    "gpu": gpu.compare,
     "graphs": graphs.times,
     "cluster": cluster.compare,
     "lifecycle": lifecycle.costs,
@@ -62,7 +64,8 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=list(SUITES), help="default: all")
+    on_cpu = [name for name in SUITES if name != "gpu"]
+    add("--suites", nargs="+", choices=SUITES, default=on_cpu, help="default: all but gpu")
     add(
         "--peers",
         nargs="*",

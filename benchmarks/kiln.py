@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import httpx
+import numpy as np
 import psutil
 
 from benchmarks.machine import CACHE, BenchmarkError, installed
+from benchmarks.models import Tensors
 from benchmarks.oip import http
 from benchmarks.process import HOST, Tree, free_port, launch
+from benchmarks.rounds import progress
 from benchmarks.server import Server
 
 NAME = "tensorkiln"
@@ -50,6 +54,23 @@ class Kiln:
                 f"uploading {name}: expected a cache {'hit' if cached else 'miss'}"
             )
         return seconds
+
+    def tune(self, name: str, model: Path, samples: Tensors, **options: Any) -> dict[str, Any]:
+        """Uploads with samples. Returns the status, with the `seconds` that it took to be ready."""
+        archive, start = BytesIO(), time.perf_counter()
+        np.savez(archive, **samples)
+        with model.open("rb") as file:
+            response = http.post(
+                f"{self.server.url}/v2/models/{name}",
+                params={"wait": True, "device": "cpu"} | options,
+                files={"model": file, "samples": archive.getvalue()},
+            )
+        if response.status_code != httpx.codes.CREATED:
+            raise BenchmarkError(f"uploading {name}: {response.status_code} {response.text}")
+        status = response.json()
+        for candidate in status["report"]["candidates"]:
+            progress("  " + ", ".join(f"{k} {v}" for k, v in candidate.items() if v is not None))
+        return status | {"seconds": time.perf_counter() - start}
 
 
 @contextmanager

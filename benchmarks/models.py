@@ -25,6 +25,8 @@ class Load(Protocol):
     def name(self) -> str: ...
     @property
     def cases(self) -> list[tuple[Tensors, Tensors]]: ...
+    @property
+    def tolerance(self) -> float | None: ...
     def feed(self) -> Tensors: ...
 
 
@@ -35,6 +37,7 @@ class Model:
     inputs: Callable[[np.random.Generator, int], Tensors]
     # Enough to keep every core busy and let a server fill its batches.
     connections: int
+    tolerance: float | None = None
 
     @cached_property
     def path(self) -> Path:

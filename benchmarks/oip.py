@@ -75,13 +75,13 @@ def check(server: str, model: Load, encoding: Encoding) -> None:
     for response, (_, expected) in zip(responses, model.cases, strict=True):
         if response.status_code != httpx.codes.OK:
             raise BenchmarkError(f"{response.url}: {response.status_code} {response.text[:500]}")
-        compare(str(response.url), decode(response), expected)
+        compare(str(response.url), decode(response), expected, model.tolerance)
 
 
-def compare(source: str, answer: Tensors, expected: Tensors) -> None:
+def compare(source: str, answer: Tensors, expected: Tensors, limit: float | None = None) -> None:
     for name, right in expected.items():
         if name not in answer or answer[name].shape != right.shape:
             raise BenchmarkError(f"{source}: no output {name} of shape {right.shape}")
         error = np.abs(answer[name] - right).max() / np.abs(right).max()
-        if not error <= TOLERANCE:  # Written so that NaN fails.
+        if not error <= (limit or TOLERANCE):  # Written so that NaN fails.
             raise BenchmarkError(f"{source}: {name} is off by {error:.2g}")

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-Tensors = dict[str, np.ndarray]
+from benchmarks.models import Tensors
 
 _SIDE = 224
 _MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

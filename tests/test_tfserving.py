@@ -11,7 +11,7 @@ from tensorkiln.protocols.codec import Contract
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec
 from tensorkiln.tensors import Signature, TensorSpec
 from tests.data import CORPUS, needs_data
-from tests.networks import floats, model
+from tests.networks import floats, model, npz
 
 GRAPHS = {
     "double": "(float[N, 2] x) => (float[N, 2] y) { y = Add(x, x) }",
@@ -237,9 +237,11 @@ def test_bytes_that_are_not_text_reach_tensorflow_and_come_back(server, tmp_path
         return {"png": tf.io.encode_png(255 - pixels)[None]}
 
     spec = tf.TensorSpec([1], tf.string, "image_bytes")
-    served = server.serve(saved_model(tmp_path / "m", tf.Module(), serving_default=(invert, spec)))
     pixels = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
     png, inverse = (tf.io.encode_png(each).numpy() for each in (pixels, 255 - pixels))
+    saved = saved_model(tmp_path / "m", tf.Module(), serving_default=(invert, spec))
+    served = server.serve(files={"model": saved, "samples": npz(image_bytes=[png])})
+    assert served.report["verification"]["inputs"] == "samples"
     response = curl(server, f"{served.name}:predict", json.dumps({"instances": [b64(png)]}))
     assert response.json() == {"predictions": [b64(inverse)]}
     assert served.post({"image_bytes": np.array([png], object)}).content.endswith(inverse)

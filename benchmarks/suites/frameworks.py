@@ -25,6 +25,7 @@ class Original:
     name: str
     package: str
     goal: float | None
+    tolerance: float | None = None
 
     @cached_property
     def folder(self) -> Path:

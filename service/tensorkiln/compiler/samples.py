@@ -1,19 +1,28 @@
 """Reads the user's real inputs: an `.npz` keyed by input name, cases stacked on the first axis."""
 
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from tensorkiln.errors import InvalidModel, listing
-from tensorkiln.tensors import FLOATS, FREE, Array, Signature, Tensors, TensorSpec
+from tensorkiln.formats.unpack import DAMAGE
+from tensorkiln.tensors import (
+    FLOATS,
+    FREE,
+    Array,
+    Signature,
+    Tensors,
+    TensorSpec,
+    as_string,
+    map_strings,
+)
 
 
 def read_arrays(path: Path) -> Tensors:
     try:
         with np.load(path) as archive:
             return dict(archive)
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
+    except (TypeError, *DAMAGE):
         raise InvalidModel(
             "samples is not an .npz of plain arrays; write it with numpy.savez(file, NAME=array), "
             "with text as str arrays rather than objects"
@@ -41,7 +50,7 @@ def split_samples(arrays: Tensors, signature: Signature, rows: int) -> list[Tens
 
 def _convert(array: Array, spec: TensorSpec) -> Array:
     if spec.datatype == "BYTES" and array.dtype.kind in "US":
-        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
+        return map_strings(as_string, array) if array.dtype.kind == "S" else array.astype(object)
     if spec.datatype != "BYTES" and array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(spec.dtype)

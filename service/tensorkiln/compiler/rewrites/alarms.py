@@ -20,25 +20,42 @@ _COMPARES_INTEGERS = 9
 def with_alarms(source: Path) -> Path:
     """Write the model beside its source, so that the two share their weights."""
     model = onnx.load(source, load_external_data=False)
-    graph, nodes = model.graph, Nodes(model.graph, "alarm")
     modern = walk.opsets_of(model).get("", 0) >= _COMPARES_INTEGERS
-    varying = {value.name for value in graph.input}
-    for node in graph.node:
-        if varying.intersection(walk.reads(node)):
-            varying.update(node.output)
-        is_lookup = node.op_type in (*_ALONG_AN_AXIS, *_BY_COORDINATES) and not walk.domain_of(node)
-        if is_lookup and node.input[1] in varying:
-            alarm = _watch(
-                node, nodes, onnx.TensorProto.INT64 if modern else onnx.TensorProto.FLOAT
-            )
-            graph.output.append(
-                onnx.helper.make_tensor_value_info(alarm, onnx.TensorProto.BOOL, None)
-            )
-        nodes.keep(node)
-    walk.keep_only(graph.node, nodes.take())
+    element = onnx.TensorProto.INT64 if modern else onnx.TensorProto.FLOAT
+    _rewrite(model.graph, "alarm", element, None)
     target = source.with_suffix(".alarms.onnx")
     target.write_bytes(model.SerializeToString())
     return target
+
+
+def _rewrite(graph: onnx.GraphProto, prefix: str, element: int, outer: set[str] | None) -> None:
+    """`outer` is what depends on the inputs, around the body of a control-flow op."""
+    nodes = Nodes(graph, prefix)
+    varying = {value.name for value in graph.input} | (outer or set())
+    for node in graph.node:
+        for body in walk.subgraphs(node):
+            _rewrite(body, nodes.name(), element, varying)
+        is_lookup = node.op_type in (*_ALONG_AN_AXIS, *_BY_COORDINATES) and not walk.domain_of(node)
+        if is_lookup and node.input[1] in varying:
+            alarm = _watch(node, nodes, element)
+            if outer is None:
+                graph.output.add(name=alarm).type.tensor_type.elem_type = onnx.TensorProto.BOOL
+            else:
+                node.input[1] = _failing_on(alarm, node.input[1], nodes)
+        if varying.intersection(walk.reads(node)):
+            varying.update(node.output)
+        nodes.keep(node)
+    walk.keep_only(graph.node, nodes.take())
+
+
+def _failing_on(alarm: str, indexes: str, nodes: Nodes) -> str:
+    """A body cannot add an output. It passes its indexes through a Reshape that an alarm spoils."""
+    op = nodes.op
+    count = op("ReduceSum", op("Cast", alarm, to=onnx.TensorProto.FLOAT), keepdims=0)
+    size = op("Add", op("Size", indexes), op("Cast", count, to=onnx.TensorProto.INT64))
+    flat = op("Reshape", indexes, op("Reshape", size, nodes.constant([1])))
+    # Two in a row could be merged into one that never fails.
+    return op("Reshape", op("Neg", op("Neg", flat)), op("Shape", indexes))
 
 
 def _watch(node: onnx.NodeProto, nodes: Nodes, element: int) -> str:

@@ -1,0 +1,175 @@
+"""The choice of an engine on the CPU. Which one is quickest is the benchmarks' business."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import onnx
+import pytest
+
+from tensorkiln.compiler.designs import LADDER, OPENVINO, Design
+from tensorkiln.compiler.int8.quantizer import Quantizer
+from tensorkiln.compiler.int8.ranking import rank
+from tensorkiln.compiler.timing import Timing
+from tensorkiln.documents import EngineInfo
+from tensorkiln.errors import InferenceFailed
+from tensorkiln.runtimes.engine import Cancel, load_compiled
+from tests.networks import assert_close, floats, mlp, model, reference
+from tests.tuning import (
+    VOCABULARY,
+    candidates,
+    convnet,
+    encoder,
+    error_of,
+    images,
+    tokens,
+    weights,
+    with_samples,
+)
+
+needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="needs the openvino extra")
+
+
+@pytest.fixture(scope="module")
+def tolerant(server):
+    return server.serve(files=with_samples(convnet(), images(12)), tolerance=0.1, device="cpu")
+
+
+def test_with_no_tolerance_precision_stays_and_every_candidate_is_accounted_for(server):
+    served = server.serve(files=with_samples(encoder(), tokens(4, 96)), device="cpu")
+    everyone = served.report["candidates"]
+    assert {each["precision"] for each in everyone} == {served.engine["precision"]} == {"fp32"}
+    assert {each["runtime"] for each in everyone} == {"onnxruntime", "openvino"}
+    (chosen,) = candidates(served, chosen=True)
+    assert chosen["items_per_second"] > 0 and chosen["rejected"] is None
+    assert all(each["rejected"] for each in everyone if each is not chosen)
+    assert_close(served.infer(tokens(3, 5)), reference(encoder(), tokens(3, 5)))
+
+
+def test_a_tolerance_has_lower_precisions_tried_on_samples_that_were_held_out(tolerant):
+    assert {"bf16", "fp16", "int8"} <= {each["precision"] for each in candidates(tolerant)}
+    int8 = candidates(tolerant, precision="int8")[-1]
+    assert 1e-4 < int8["error"] <= 0.1 and 0 <= int8["agreement"] <= 1
+    assert int8["items_per_second"] > 0
+    if tolerant.engine["precision"] == "int8":
+        assert tolerant.report["verification"]["cases"] == 4
+
+
+def test_a_tuned_engine_answers_within_its_tolerance_and_shows_its_own_graph(tolerant):
+    assert error_of(tolerant.infer(images(5, 9)), reference(convnet(), images(5, 9))) < 0.1
+    assert tolerant.engine["batching"], tolerant.engine["batching_reason"]
+    nodes = tolerant.http.get(f"{tolerant.path}/graph").json()["nodes"]
+    assert {node["provider"] for node in nodes} - {None} == {tolerant.engine["provider"]}
+    assert [node["name"] for node in nodes if node["op"] in ("Input", "Output")] == ["x", "scores"]
+    assert tolerant.report["profile"]["ops"]
+
+
+def test_a_tolerance_that_nothing_meets_leaves_full_precision(server):
+    served = server.serve(files=with_samples(convnet(), images(6)), tolerance=1e-5, device="cpu")
+    assert served.engine["precision"] == "fp32"
+    assert served.report["verification"]["tolerance"] is None
+    assert "least sensitive layer" in candidates(served, precision="int8")[-1]["rejected"]
+
+
+def test_integer_outputs_must_agree_whatever_the_tolerance(server):
+    proto = model(
+        """(float[N, 256] x) => (int64[N, 256] y) {
+            sums = MatMul(x, w)
+            y = Cast<to = 7>(sums)
+        }""",
+        w=floats(256, 256) * 4,
+    )
+    samples = {"x": floats(6, 256)}
+    served = server.serve(files=with_samples(proto, samples), tolerance=0.5, device="cpu")
+    assert served.engine["precision"] == "fp32"
+    assert not any(each["items_per_second"] for each in candidates(served, precision="int8"))
+
+
+def test_a_tolerance_needs_samples_and_a_free_hand(server):
+    code, message = server.refusal(mlp(), tolerance=0.03)
+    assert code == "inputs_needed" and "samples" in message
+    for options in ({"tolerance": 0}, {"tolerance": "nan"}, {"tolerance": 0.1, "optimize": "none"}):
+        response = server.upload(mlp(), **options)
+        assert response.status_code == 400 and "tolerance" in response.json()["error"]
+
+
+def saved(proto, folder):
+    onnx.save(proto, folder / "source.onnx")
+    return folder / "source.onnx"
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_int8_is_close_and_no_row_depends_on_another(tmp_path, strict):
+    runs = [images(1, seed) for seed in range(8)]
+    quantizer = Quantizer(saved(convnet(), tmp_path), runs, 1, strict=strict)
+    quantized = onnx.load(quantizer.write(quantizer.layers))
+    assert len(quantizer.layers) == 5
+    inputs = images(2, 50)
+    answer = reference(quantized, inputs)
+    assert 1e-4 < error_of(answer, reference(convnet(), inputs)) < 0.1
+    inputs["x"][1] *= 1000
+    assert np.array_equal(reference(quantized, inputs)["scores"][0], answer["scores"][0])
+
+
+def test_the_layer_that_int8_harms_most_is_ranked_last(tmp_path):
+    """The second layer's result is the small difference of two large ones."""
+    second = weights(64, 64, seed=2)
+    proto = model(
+        """(float[N, 64] x) => (float[N, 64] y) {
+            a = MatMul(x, w0)
+            twice = Concat<axis = 1>(a, a)
+            b = MatMul(twice, w1)
+            y = MatMul(b, w2)
+        }""",
+        w0=weights(64, 64, seed=1),
+        w1=np.concatenate([weights(64, 64, seed=3) * 30 + second, weights(64, 64, seed=3) * -30]),
+        w2=weights(64, 64, seed=4),
+    )
+    runs = [{"x": floats(4, 64, seed=seed)} for seed in range(8)]
+    ranking = rank(Quantizer(saved(proto, tmp_path), runs, 1, strict=True), runs, seconds=60)
+    assert ranking.layers[-1].node.output == ["b"]
+    assert ranking.noise[3] > 5 * ranking.noise[2] > 0
+
+
+def on_openvino(proto, folder, **facts):
+    source = saved(proto, folder)
+    Design("", lambda: source, LADDER[0], OPENVINO).write(folder, "cpu")
+    texts = dict.fromkeys(("provider", "precision", "optimization", "batching_reason"), "")
+    info = EngineInfo(runtime=OPENVINO, device="cpu", batching=True, **texts, **facts)
+    return load_compiled(info, folder, 2)
+
+
+@needs_openvino
+def test_openvino_keeps_to_fp32_and_refuses_the_ids_that_the_original_does(tmp_path):
+    engine = on_openvino(encoder(), tmp_path, checks_indexes=True)
+    for wild in (VOCABULARY, -VOCABULARY - 1, 2**32 + 5):
+        with pytest.raises(InferenceFailed, match="out of bounds"):
+            engine.run({"ids": np.array([[1, wild]])})
+    inputs = {"ids": np.array([[0, -1, VOCABULARY - 1]])}
+    answers = [engine.run(inputs, spread=spread) for spread in (True, False)]
+    engine.run(tokens(1, 3))
+    for answer in answers:
+        assert_close(answer, reference(encoder(), inputs))
+
+
+@needs_openvino
+def test_a_cancelled_run_gives_no_answer_and_harms_no_other(tmp_path):
+    engine, cancel = on_openvino(convnet(), tmp_path, finite_inputs=True), Cancel()
+    engine.run(images(2, 5))
+    cancel.request()
+    with pytest.raises(InferenceFailed):
+        engine.run(images(2), cancel=cancel)
+    with pytest.raises(InferenceFailed, match="NaN"):
+        engine.run({"x": images(1)["x"] * np.nan})
+    assert_close(engine.run(images(2)), reference(convnet(), images(2)))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rows"),
+    [
+        ({1: 0.005, 8: 0.026, 16: 0.052, 32: 0.11}, 8),
+        ({1: 0.005, 8: 0.026, 16: 0.048}, None),
+        ({1: 1e-5, 2: 3e-5}, None),
+    ],
+)
+def test_batches_are_capped_only_where_growth_was_seen_not_to_pay(seconds, rows):
+    assert Timing(seconds, busy=False).enough_rows == rows
