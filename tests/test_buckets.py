@@ -112,7 +112,5 @@ def test_a_lookup_in_a_branch_fails_before_it_reads(tmp_path):
     inputs = {"x": floats(8), "go": np.array(True)}
     (found,) = session.run(None, inputs | {"at": np.array([7, -8])})
     assert np.array_equal(found, inputs["x"][[7, 0]])
-        *inputs["x"][[7, 0]]
-    ]
     with pytest.raises(Exception, match="Reshape node"):
         session.run(None, inputs | {"at": np.array([1, 8])})
