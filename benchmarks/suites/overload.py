@@ -56,10 +56,9 @@ def endure(plan: Plan) -> Table:
         large_in = oip.encode(url, "sum", {"x": numbers}, "JSON")
         large_out = oip.encode(url, "range", {"x": np.array(12.5e6, np.float32)}, "JSON")
         endless = oip.encode(url, "endless", {"x": np.array(2**60)}, "JSON")
-        peak = wrk.load(slow, 4 * CORES, plan.seconds)["rate"]
 
         loads: dict[str, Callable[[], str]] = {
-            f"{FACTOR} times the capacity of a slow model": lambda: _flood(slow, peak, plan),
+            f"{FACTOR} times the capacity of a slow model": lambda: _flood(slow, plan),
             "1,000 connections to the same tiny model": lambda: (
                 f"{figure(wrk.load(tiny, 1000, plan.seconds)['rate'])} requests/s"
             ),
@@ -84,7 +83,9 @@ def endure(plan: Plan) -> Table:
     return Table("Overload", columns, rows, samples)
 
 
-def _flood(request: oip.Request, peak: float, plan: Plan) -> str:
+def _flood(request: oip.Request, plan: Plan) -> str:
+    # Measured here, since the probes take their part of the cores from both figures.
+    peak = wrk.load(request, 4 * CORES, plan.seconds)["rate"]
     rates = arrivals.offer(request, FACTOR * peak, FILLING_SECONDS, 2 * plan.seconds)
     if rates.keys() != {200, 503}:
         raise BenchmarkError(f"{request.url}: expected answers and refusals, got {rates}")
