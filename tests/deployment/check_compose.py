@@ -151,6 +151,11 @@ def test_the_image_needs_to_compile_no_module(stack):
     assert set(re.findall(r"code object from .*\.(pyc?)", log)) == {"pyc"}
 
 
+def test_the_workers_engines_fit_the_api(stack):
+    target = "from tensorkiln.runtimes.target import Target; print(Target.here().id)"
+    assert stack.python("api", target) == stack.python("worker", target)
+
+
 def test_each_family_is_compiled_in_confinement_and_answers(stack, models):
     for served, *_ in models.values():
         assert {"landlock", "seccomp"} <= set(served.report["confinement"])
