@@ -7,6 +7,8 @@ name: tensorkiln
 
 x-tensorkiln: &tensorkiln
   image: tensorkiln:full
+  # It is built here, from the API's `build`.
+  pull_policy: never
   restart: unless-stopped
   read_only: true
   tmpfs: [/tmp]
@@ -24,7 +26,6 @@ services:
       dockerfile: docker/Dockerfile
       target: full
       args: [BASE_IMAGE, TORCH_BACKEND, UV_FIND_LINKS]
-    pull_policy: build
     command: [serve, --no-compile, --models, /opt/tensorkiln/models]
     environment:
       TENSORKILN_ADMIN_KEY: ${TENSORKILN_ADMIN_KEY:-}
@@ -33,8 +34,6 @@ services:
 
   worker:
     <<: *tensorkiln
-    # The API's build makes the image.
-    pull_policy: never
     command: [worker]
     network_mode: none
     healthcheck: {disable: true}

@@ -12,4 +12,3 @@ services:
       dockerfile: docker/Dockerfile
       target: full
       args: [BASE_IMAGE, TORCH_BACKEND, UV_FIND_LINKS]
-    pull_policy: build

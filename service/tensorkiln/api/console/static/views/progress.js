@@ -13,9 +13,9 @@ export const STAGES = {
   convert: "Convert to ONNX, if it is not",
   optimize: "Fold constants and fuse ops",
   verify: "Compare the engine with the original",
-  tune: "Time other engines, and keep the fastest that is right",
-  profile: "Time each op",
   batching: "Find out if requests can be merged",
+  profile: "Time each op",
+  tune: "Time other engines, and keep the fastest that is right",
   publish: "Store the engine",
 };
 

@@ -111,8 +111,7 @@ function candidatesCard(candidates, tolerance) {
   const fastest = Math.max(...candidates.map((each) => each.items_per_second ?? 0));
   const known = (key) => candidates.some((each) => each[key] != null);
   const columns = {
-    Engine: ({ name }) => name,
-    Runtime: ({ runtime, precision }) => `${runtime} · ${precision}`,
+    Engine: ({ name, runtime, precision }) => [name, h("small.line", `${runtime} · ${precision}`)],
     Speed: (each) => each.items_per_second && bar(each.items_per_second / fastest),
     "#Items/s": (each) => number(each.items_per_second),
     ...(known("latency_ms") && {
