@@ -64,7 +64,7 @@ class WorkerSettings(BaseSettings):
         description="memory that one compile may take (default: 3/4 of the machine's)",
     )
     compile_nice: int = Field(
-        0, ge=0, le=19, description="how far compiling gives way to serving, from 0 to 19"
+        19, ge=0, le=19, description="how far compiling gives way to serving, from 0 to 19"
     )
     allow_unconfined: bool = Field(
         False, description="open TensorFlow and PyTorch uploads even where they cannot be confined"
