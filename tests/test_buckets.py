@@ -58,7 +58,8 @@ def test_a_full_shelf_gives_way_only_to_a_shape_that_keeps_coming():
     for bucket in range(buckets.MOST_GRAPHS):
         shelf.put(bucket, f"graph {bucket}")
     assert shelf.get(0) == "graph 0"
-    verdicts = [shelf.wants("new") for _ in range(buckets.RUNS_TO_DISPLACE)]
+    runs = range(buckets.RUNS_TO_DISPLACE + buckets.RUNS_TO_CAPTURE)
+    verdicts = [shelf.wants("new") and shelf.has_place("new") for _ in runs]
     assert verdicts.index(True) == len(verdicts) - 1
     shelf.put("new", "graph")
     assert (0 in shelf, 1 in shelf, "new" in shelf) == (True, False, True)

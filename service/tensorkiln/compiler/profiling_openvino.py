@@ -30,6 +30,7 @@ def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
 
     model = onnx.ModelProto()
     graph, types = model.graph, dict[str, Type]()
+    constants: set[str] = set()
     micros: Counter[tuple[str, str]] = Counter()
     calls: Counter[tuple[str, str]] = Counter()
     ends = zip(runtime_model.get_results(), compiled.outputs, strict=True)
@@ -46,10 +47,13 @@ def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
         if kind == "Input":
             graph.input.add(name=outputs[0])
         elif kind == "Const":
+            constants.update(outputs)
             graph.initializer.add(name=outputs[0], dims=types[outputs[0]].shape)
         elif kind != "Output":
             graph.node.add(name=own, op_type=kind, input=inputs, output=outputs)
-            if own in first and own in both:
+            if constants.issuperset(inputs):
+                constants.update(outputs)  # It ran once, when the model was compiled.
+            elif own in first and own in both:
                 micros[kind, built.info.provider] += max(2 * both[own] - first[own], 0)
                 calls[kind, built.info.provider] += 1
         elif not inputs[0].startswith(ALARM):

@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import threading
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from tensorkiln.tensors import DTYPES, Array, Tensors
 
 NAME = "onnxruntime"
 PROVIDERS: dict[Device, str] = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# Opening a CUDA session waits for the whole device. During a capture on any thread, both fail.
+GPU_OPENING_OR_CAPTURE = threading.Lock()
 
 _BF16 = DTYPES["BF16"]
 _ONNX_BFLOAT16 = 16
@@ -84,7 +88,8 @@ def open_session(
     if device == "cuda":
         _load_cuda_libraries()
         providers.insert(0, (PROVIDERS["cuda"], {"use_tf32": 0} | (cuda or {})))
-    session = ort.InferenceSession(model, options, providers, enable_fallback=0, **more)
+    with GPU_OPENING_OR_CAPTURE if device == "cuda" else nullcontext():
+        session = ort.InferenceSession(model, options, providers, enable_fallback=0, **more)
     if session.get_providers()[0] != PROVIDERS[device]:
         raise DeviceUnavailable("ONNX Runtime could not start its CUDA provider")
     return session

@@ -24,7 +24,10 @@ _SYSTEM_READS = (
     *("/etc/ld.so.cache", "/dev/null", "/dev/urandom"),
     *("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system"),
 )
-_GPU_READS = ("/sys", "/proc/devices", "/proc/modules", "/proc/sys/vm", "/usr/local/cuda")
+_GPU_READS = (
+    *("/sys", "/proc/devices", "/proc/modules", "/proc/sys/vm"),
+    *("/usr/local/cuda", "/usr/local/nvidia"),
+)
 
 _DENIED_CALLS = (
     # Other processes.

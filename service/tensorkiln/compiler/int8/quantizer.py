@@ -51,7 +51,10 @@ class Quantizer:
     def write(self, chosen: Collection[Layer]) -> Path:
         model, nodes = self._copy()
         layers = {layer.node.output[0]: layer for layer in chosen}
-        sums = {node.output[0] for node in self._sums if self._lies_between(node, layers)}
+        # Rounding the sums of a residual network adds more error than most layers do. Unless the
+        # runtime insists, it is the last thing that a tolerance is spent on.
+        rounds_sums = self._strict or len(chosen) == len(self.layers)
+        sums = {n.output[0] for n in self._sums if rounds_sums and self._lies_between(n, layers)}
         rounded: dict[str, str] = {}
 
         def on_grid(name: str) -> str:

@@ -11,7 +11,7 @@ from tensorkiln.compiler.int8.layers import Layer
 from tensorkiln.compiler.int8.quantizer import Quantizer, switch_of
 from tensorkiln.tensors import Tensors
 
-_MOST_RUNS = 4
+_MOST_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Ranking:
 
 
 def rank(quantizer: Quantizer, runs: Sequence[Tensors], seconds: float) -> Ranking:
+    """`seconds` is CPU time, so a busy machine ranks as well as an idle one."""
     layers, engine = quantizer.layers, quantizer.with_switches()
 
     def outputs(inputs: Tensors, quantized: Sequence[Layer]) -> Tensors:
@@ -30,9 +31,9 @@ def rank(quantizer: Quantizer, runs: Sequence[Tensors], seconds: float) -> Ranki
         return engine.run(inputs | switches, spread=True)
 
     outputs(runs[0], ())
-    start = time.perf_counter()
+    start = time.process_time()
     references = [outputs(inputs, ()) for inputs in runs[:_MOST_RUNS]]
-    affordable = int(seconds * len(references) / (time.perf_counter() - start))
+    affordable = int(seconds * len(references) / (time.process_time() - start))
     references = references[: max(1, affordable // len(layers))]
     # A model too slow to try layer by layer is tried in runs of neighbours.
     size = -(-len(layers) // max(affordable, 2))

@@ -2,6 +2,8 @@
 
 import onnx
 
+from tensorkiln.formats.onnx import walk
+
 
 def may_be_transformer(model: onnx.ModelProto) -> bool:
     ops = {node.op_type for node in model.graph.node}
@@ -21,4 +23,7 @@ def fuse(model: onnx.ModelProto) -> onnx.ModelProto:
     fused = optimize_by_fusion(model, "bert", optimization_options=options)
     fused.topological_sort()
     result: onnx.ModelProto = fused.model
+    # The optimizer declares its own domain only when it saves.
+    if "com.microsoft" not in walk.opsets_of(result):
+        result.opset_import.add(domain="com.microsoft", version=1)
     return result

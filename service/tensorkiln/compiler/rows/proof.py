@@ -15,6 +15,8 @@ from tensorkiln.compiler.rows.step import Step, constant_fact
 from tensorkiln.formats.onnx import walk
 from tensorkiln.tensors import FREE, Signature
 
+_STEADY_WITHOUT_RULE = ("GatherND", "ScatterElements", "ScatterND")
+
 
 def prove_independent(model: onnx.ModelProto, signature: Signature, *, aligned: bool) -> None:
     """Raise `Coupled` unless row i of every output depends on row i of the inputs alone.
@@ -51,6 +53,8 @@ def is_steady(model: onnx.ModelProto, signature: Signature) -> bool:
             continue
         if node.op_type in SHAPING:
             data_inputs: int | None = int(node.op_type != "ConstantOfShape")
+        elif node.op_type in _STEADY_WITHOUT_RULE:
+            data_inputs = None
         elif rule := _rule_for(node):
             data_inputs = rule.data_inputs
         else:

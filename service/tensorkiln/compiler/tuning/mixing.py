@@ -17,7 +17,7 @@ from tensorkiln.runtimes.ort import explain
 
 _MOST_CALIBRATION_CASES, _MOST_SEARCH_CASES = 48, 32
 _RANKING_SECONDS = 8
-_STEPS = 4
+_STEPS = 5
 # The search aims this far below the tolerance, since the worst of other inputs may be worse.
 _HEADROOM = 0.93
 _TRIES = 3
@@ -41,7 +41,7 @@ def challenge_with_int8(contest: Contest, bases: Sequence[tuple[Design, float]])
         runs, strict = [case.inputs for case in calibration], plainest.runtime != OPENVINO
         source = simplified(plainest.source())
         quantizer = Quantizer(source, runs, workshop.task.cores, strict=strict)
-        ranking = rank(quantizer, runs, _RANKING_SECONDS)
+        ranking = rank(quantizer, runs, _RANKING_SECONDS * workshop.task.cores)
         for base, error in bases:
             search = _Search(contest, quantizer, ranking, base, error)
             # A plainer base is quicker only if it makes room for more layers, or few are left.
@@ -93,7 +93,9 @@ class _Search:
             if low >= high or not room or (best and step >= _STEPS):
                 break
             guess = bisect.bisect_right(self._ranking.noise, room / self._scale) - 1
-            count = min(max(guess, low + 1), high)
+            # Never the very ends of the bracket: a curve that is off would have it creep.
+            edge = (high - low) // 4 if step else 0
+            count = min(max(guess, low + 1 + edge), high - edge)
             if not best and step >= _STEPS:
                 count = max(1, count // 2)
             built = self._contest.workshop.build(self._design(count))

@@ -39,12 +39,12 @@ def check_structure(model: onnx.ModelProto) -> None:
 
 def _sort(graph: onnx.GraphProto, outer: Set[str]) -> None:
     given = outer | walk.given_names(graph)
-    defined = given | {name for node in graph.node for name in node.output}
+    defined = {*given, *(name for node in graph.node for name in node.output)}
     for node in graph.node:
         own = {name for body in walk.subgraphs(node) for n in body.node for name in n.output}
         for body in walk.subgraphs(node):
             # A body may reuse a name of the graph around it.
-            _sort(body, defined - own)
+            _sort(body, defined.intersection(walk.reads(node)) - own)
     nodes = [
         Node(node.name, node.op_type, walk.reads(node), [name for name in node.output if name])
         for node in graph.node

@@ -81,8 +81,11 @@ class Shelf(Generic[Graph]):
         if len(self._misses) > _REMEMBERED:
             self._misses.clear()
         self._misses[bucket] += 1
-        full = len(self._graphs) >= MOST_GRAPHS
-        return self._misses[bucket] == (RUNS_TO_DISPLACE if full else RUNS_TO_CAPTURE)
+        return self._misses[bucket] % RUNS_TO_DISPLACE == RUNS_TO_CAPTURE
+
+    def has_place(self, bucket: Bucket) -> bool:
+        """Asked when its turn comes, since the captures ahead of it may have filled the shelf."""
+        return len(self._graphs) < MOST_GRAPHS or self._misses[bucket] > RUNS_TO_DISPLACE
 
     def put(self, bucket: Bucket, graph: Graph) -> None:
         self._graphs[bucket] = graph

@@ -53,8 +53,10 @@ class Stream:
         call(runtime.cudaStreamBeginCapture, self.handle, _THREAD_LOCAL)
         try:
             work()
-        finally:
-            graph = call(runtime.cudaStreamEndCapture, self.handle)
+        except BaseException:
+            runtime.cudaStreamEndCapture(self.handle)
+            raise
+        graph = call(runtime.cudaStreamEndCapture, self.handle)
         try:
             executable = call(runtime.cudaGraphInstantiate, graph, 0)
         finally:

@@ -48,6 +48,7 @@ class CudaEngine:
         self._blueprint: Blueprint | None = None
         self._shelf: Shelf[Replay] = Shelf()
         self._shelving = threading.Lock()
+        self._automatic = True
         if info.cuda_graphs:
             to_gpu = onnxruntime.OrtValue.ortvalue_from_numpy
             with np.load(folder / SHARED_FILE) as shared:
@@ -69,7 +70,7 @@ class CudaEngine:
                 return replay.run(inputs, rows)
             outputs = self._plain.run(inputs | self._weights, cancel=cancel)
             with self._shelving:
-                if self._shelf.wants(bucket):
+                if self._automatic and self._shelf.wants(bucket):
                     _capturer.submit(self._capture_quietly, inputs, rows)
             return outputs
         except (InferenceFailed, calls.CudaError) as error:
@@ -77,7 +78,8 @@ class CudaEngine:
             raise InferenceFailed(str(error)) from None
 
     def prepare(self, inputs: Tensors) -> None:
-        """Capture the graph for these shapes now, or raise."""
+        """Capture the graph for these shapes now, or raise. From then on, none comes unasked."""
+        self._automatic = False
         if self._blueprint and _is_modest(inputs):
             rows = rows_to_pad(inputs, self._info)
             self._capture(bucket_of(inputs, rows), inputs)
@@ -101,7 +103,7 @@ class CudaEngine:
             buckets += (bucket_of(inputs, count) for count in usual)
         try:
             for bucket in buckets:
-                if calls.has_room(self._stream.gpu):
+                if self._shelf.has_place(bucket) and calls.has_room(self._stream.gpu):
                     self._capture(bucket, inputs)
         except Exception as error:
             log.info("a shape runs without a CUDA graph: %s", explain(error))

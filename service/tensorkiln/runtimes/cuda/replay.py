@@ -62,7 +62,8 @@ class Replay:
         for _ in range(2):
             enqueue()
             stream.wait()
-        self._launch = stream.capture(enqueue)
+        with ort.GPU_OPENING_OR_CAPTURE:
+            self._launch = stream.capture(enqueue)
         for name, array in self.run(inputs, None).items():
             if not _is_near(array, expected[name]):
                 raise Uncapturable(f"replayed, it gives another {name!r}")
