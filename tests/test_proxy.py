@@ -98,6 +98,13 @@ def test_the_schema_names_the_prefix(proxy):
     assert proxy.get("/openapi.json").json()["servers"] == [{"url": PREFIX}]
 
 
+@pytest.mark.parametrize("prefix", [PREFIX, ""])
+@pytest.mark.parametrize("lane", [{}, {"Connection": "close"}], ids=["fast", "general"])
+def test_both_lanes_answer_with_the_prefix_and_without(origin, prefix, lane):
+    url = f"{prefix}/v1/models/double:predict"
+    assert origin.http.post(url, json={"inputs": [21]}, headers=lane).json() == {"outputs": [42]}
+
+
 def test_the_prefix_is_whole_segments(origin):
     assert origin.http.get(PREFIX).headers["location"] == f"{PREFIX}/"
     assert origin.http.get(f"{PREFIX}v2/health/live").status_code == 404
