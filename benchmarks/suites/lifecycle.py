@@ -1,5 +1,8 @@
 """What tensorkiln costs outside inference: time to ready, memory, idle CPU and lost throughput."""
 
+import sqlite3
+import time
+from contextlib import closing
 from io import BytesIO
 from statistics import median
 
@@ -68,7 +71,7 @@ def _one_life(seconds: int) -> Sample:
         growth = ours.api.memory_full_info().pss - before
 
         hit = ours.upload("minilm-again", minilm, cached=True)
-        ours.tree.settle()
+        _wait_out_tuning(ours)
         return {
             "small_s": median(rested),
             "small_burst_s": median(burst),
@@ -83,6 +86,17 @@ def _one_life(seconds: int) -> Sample:
         } | _kept_during_a_compile(ours, minilm, seconds)
 
 
+def _wait_out_tuning(ours: kiln.Kiln) -> None:
+    """The search for a quicker engine starts some seconds after an upload, and is not idleness."""
+    deadline = time.monotonic() + 600
+    with closing(sqlite3.connect(ours.data / "catalog.sqlite")) as catalog:
+        while catalog.execute("SELECT 1 FROM jobs WHERE NOT postponed").fetchall():
+            if time.monotonic() > deadline:
+                raise BenchmarkError("the tuning in the background does not end")
+            time.sleep(0.5)
+    ours.tree.settle()
+
+
 def _kept_during_a_compile(ours: kiln.Kiln, minilm: bytes, seconds: int) -> Sample:
     url = ours.server.url
     ours.upload(MLP.name, MLP.path.read_bytes())
@@ -91,7 +105,7 @@ def _kept_during_a_compile(ours: kiln.Kiln, minilm: bytes, seconds: int) -> Samp
         request = oip.encode(url, model.name, model.cases[0][0], "binary")
         return wrk.load(request, model.connections, seconds)["rate"]
 
-    ours.tree.settle()
+    _wait_out_tuning(ours)
     alone = [rate(model) for model in SERVED]
     # Enough to outlast the loads. Each has a doc string of its own, so that none is a cache hit.
     for index in range(seconds + 1):
