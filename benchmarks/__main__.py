@@ -38,6 +38,7 @@ from benchmarks.suites import (
     overload,
     real,
     tiny,
+    variety,
     wide,
 )
 
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "interfaces": interfaces.compare,
     "clients": clients.compare,
     "wide": wide.sweep,
+    "variety": variety.compare,
     "overload": overload.endure,
     "gpu": gpu.compare,
     "graphs": graphs.times,

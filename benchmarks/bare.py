@@ -24,14 +24,15 @@ class Loop:
         return f"streams {self.streams}, threads {self.threads}, batch {self.batch}"
 
     def measure(self, seconds: float) -> Sample:
-        feed = self.model.feed(self.batch)
+        feeds = [self.model.feed(self.batch, seed) for seed in range(self.model.feeds)]
 
-        def stream(session: onnxruntime.InferenceSession, seconds: float) -> float:
+        def stream(session: onnxruntime.InferenceSession, seconds: float) -> tuple[int, float]:
             runs, start = 0, time.perf_counter()
             while not runs or time.perf_counter() - start < seconds:
-                session.run(None, feed)
-                runs += 1
-            return runs * self.batch / (time.perf_counter() - start)
+                for feed in feeds:
+                    session.run(None, feed)
+                runs += len(feeds)
+            return runs * self.batch, time.perf_counter() - start
 
         # Single-threaded streams have no pool to contend for, so they share their weights.
         if self.threads == 1:
@@ -40,7 +41,13 @@ class Loop:
             sessions = [self.model.session(self.threads) for _ in range(self.streams)]
         with ThreadPoolExecutor(self.streams) as pool:
             list(pool.map(stream, sessions, [0.3] * self.streams))  # Warms caches and arenas.
-            return {"rate": sum(pool.map(stream, sessions, [seconds] * self.streams))}
+            before = time.process_time()
+            streams = list(pool.map(stream, sessions, [seconds] * self.streams))
+            cpu = time.process_time() - before
+        return {
+            "rate": sum(rows / taken for rows, taken in streams),
+            "cpu_us": 1e6 * cpu / sum(rows for rows, _ in streams),
+        }
 
 
 def best(model: Model) -> Loop:

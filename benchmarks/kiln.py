@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
@@ -18,7 +18,7 @@ from benchmarks.machine import CACHE, BenchmarkError, installed
 from benchmarks.models import Tensors
 from benchmarks.oip import http
 from benchmarks.process import HOST, Tree, free_port, launch
-from benchmarks.rounds import progress
+from benchmarks.rounds import Sample, progress
 from benchmarks.server import Server
 
 NAME = "tensorkiln"
@@ -71,6 +71,20 @@ class Kiln:
         for candidate in status["report"]["candidates"]:
             progress("  " + ", ".join(f"{k} {v}" for k, v in candidate.items() if v is not None))
         return status | {"seconds": time.perf_counter() - start}
+
+    def cost(self, load: Callable[[], Sample]) -> Sample:
+        """Adds to the load's sample the server's CPU time for a row, and the mean batch."""
+        before = self._totals()
+        sample = load()
+        cpu, rows, runs = (now - then for now, then in zip(self._totals(), before, strict=True))
+        return sample | {"cpu_us": 1e6 * cpu / rows, "batch": rows / runs}
+
+    def _totals(self) -> tuple[float, int, int]:
+        stats = http.get(f"{self.server.url}/v2/models/stats").json()["model_stats"]
+        rows, runs = (
+            sum(each[key] for each in stats) for key in ("inference_count", "execution_count")
+        )
+        return self.tree.cpu_seconds(), rows, runs
 
 
 @contextmanager

@@ -38,6 +38,8 @@ class Model:
     # Enough to keep every core busy and let a server fill its batches.
     connections: int
     tolerance: float | None = None
+    # How many inputs a load takes in turn, where the cost depends on their values or lengths.
+    feeds: int = 1
 
     @cached_property
     def path(self) -> Path:
@@ -66,12 +68,12 @@ class Model:
         return [(feed, dict(zip(names, session.run(names, feed), strict=True))) for feed in feeds]
 
 
-def _floats(*shape: int) -> Callable[[np.random.Generator, int], Tensors]:
+def floats(*shape: int) -> Callable[[np.random.Generator, int], Tensors]:
     return lambda random, rows: {"x": random.standard_normal((rows, *shape), np.float32)}
 
 
-def _tokens(random: np.random.Generator, rows: int) -> Tensors:
-    ids = random.integers(1000, 30000, (rows, TOKENS), np.int64)
+def tokens(random: np.random.Generator, rows: int, length: int = TOKENS) -> Tensors:
+    ids = random.integers(1000, 30000, (rows, length), np.int64)
     return {
         "input_ids": ids,
         "attention_mask": np.ones_like(ids),
@@ -87,8 +89,8 @@ def _resnet50() -> bytes:
     return networks.resnet50(Path(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")))
 
 
-MLP = Model("mlp", networks.mlp, _floats(32), connections=64)
-MINILM = Model("minilm", _minilm, _tokens, connections=64)
-RESNET50 = Model("resnet50", _resnet50, _floats(3, 224, 224), connections=8)
-POOL = Model("pool", networks.pool, _floats(3, 224, 224), connections=8)
+MLP = Model("mlp", networks.mlp, floats(32), connections=64)
+MINILM = Model("minilm", _minilm, tokens, connections=64)
+RESNET50 = Model("resnet50", _resnet50, floats(3, 224, 224), connections=8)
+POOL = Model("pool", networks.pool, floats(3, 224, 224), connections=8)
 MODELS = [MLP, MINILM, RESNET50]

@@ -16,7 +16,7 @@ from benchmarks.models import Load, Tensors
 
 Encoding = Literal["binary", "JSON"]
 HEADER_LENGTH = "Inference-Header-Content-Length"
-DATATYPES = {"float32": "FP32", "int64": "INT64"}
+DATATYPES = {"float32": "FP32", "int64": "INT64", "object": "BYTES"}
 TOLERANCE = 1e-4
 
 # No keep-alive: a server that has been paused may drop its idle connections as it wakes.
@@ -38,7 +38,7 @@ def encode(server: str, model: str, feed: Tensors, encoding: Encoding) -> Reques
     inputs: list[dict[str, Any]] = [
         {"name": name, "shape": array.shape, "datatype": DATATYPES[array.dtype.name]}
         | (
-            {"data": array.ravel()}
+            {"data": array.ravel().tolist() if array.dtype == object else array.ravel()}
             if encoding == "JSON"
             else {"parameters": {"binary_data_size": array.nbytes}}
         )

@@ -1,15 +1,15 @@
--- Posts the file named by the script's first argument, and ends with one line of JSON.
--- Further arguments are paths to take in turn. Without them there are no per-request hooks, so wrk
--- spends as little of the shared cores as it can.
+-- Its arguments are pairs of a path and a file to post there, taken in turn. It ends with one line
+-- of JSON. With one pair there are no per-request hooks, so wrk spends as little of the shared cores
+-- as it can.
 
 function init(args)
   wrk.method = "POST"
-  wrk.body = assert(io.open(args[1], "rb")):read("*a")
-  if #args > 1 then
-    local requests, turn = {}, 0
-    for index = 2, #args do
-      requests[index - 1] = wrk.format(nil, args[index])
-    end
+  local requests, turn = {}, 0
+  for index = 2, #args, 2 do
+    wrk.body = assert(io.open(args[index], "rb")):read("*a")
+    requests[index / 2] = wrk.format(nil, args[index - 1])
+  end
+  if #requests > 1 then
     function request()
       turn = turn % #requests + 1
       return requests[turn]

@@ -3,23 +3,34 @@
 import json
 import subprocess
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
 
 from benchmarks.machine import CORES, BenchmarkError
 from benchmarks.oip import Request
 from benchmarks.rounds import Sample
 
 
-def load(request: Request, connections: int, seconds: int, paths: Sequence[str] = ()) -> Sample:
-    """Any `paths` stand in for that of the request, in turn."""
+def load(
+    request: Request,
+    connections: int,
+    seconds: int,
+    paths: Sequence[str] = (),
+    bodies: Sequence[bytes] = (),
+) -> Sample:
+    """Any `paths` and `bodies` stand in for those of the request, in turn."""
     threads = min(connections, max(1, CORES // 4))
     command = ["wrk", f"-t{threads}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s"]
     command += ["-s", str(Path(__file__).with_suffix(".lua"))]
     command += [f"-H{name}: {value}" for name, value in request.headers.items()]
-    with NamedTemporaryFile() as body:
-        Path(body.name).write_bytes(request.body)
-        command += [request.url, "--", body.name, *paths]
+    command += [request.url, "--"]
+    with TemporaryDirectory() as folder:
+        turns = product(paths or [urlsplit(request.url).path], bodies or [request.body])
+        for number, (path, body) in enumerate(turns):
+            (file := Path(folder, str(number))).write_bytes(body)
+            command += [path, str(file)]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode:
         raise BenchmarkError(f"{request.url}: wrk failed: {run.stderr or run.stdout}")

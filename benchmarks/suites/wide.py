@@ -71,19 +71,9 @@ def _turn(
     ours: kiln.Kiln, seconds: int, request: oip.Request, connections: int, paths: Sequence[str] = ()
 ) -> Sample:
     wrk.load(request, connections, 1, paths)  # Warms caches and arenas.
-    before = _totals(ours)
-    sample = wrk.load(request, connections, seconds, paths)
-    cpu, rows, runs = (now - then for now, then in zip(_totals(ours), before, strict=True))
+    sample = ours.cost(partial(wrk.load, request, connections, seconds, paths))
     oip.check(ours.server.url, MLP, "JSON")
-    return sample | {"cpu_us": 1e6 * cpu / rows, "batch": rows / runs}
-
-
-def _totals(ours: kiln.Kiln) -> tuple[float, int, int]:
-    stats = oip.http.get(f"{ours.server.url}/v2/models/stats").json()["model_stats"]
-    rows, runs = (
-        sum(each[key] for each in stats) for key in ("inference_count", "execution_count")
-    )
-    return ours.tree.cpu_seconds(), rows, runs
+    return sample
 
 
 def _counting_us(times: int = 100_000) -> float:
