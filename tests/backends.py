@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -45,9 +45,13 @@ class _Daemon:
         self.folder = Path(tempfile.mkdtemp(prefix="tensorkiln-backend-"))
         self.process = None
 
-    def start(self):
+    def launch(self):
         with (self.folder / "log").open("a") as log:
             self.process = self._run(*self.command, stdout=log, stderr=log)
+
+    def start(self):
+        if self.process is None or self.process.returncode is not None:
+            self.launch()
 
         def is_up():
             assert self.process.poll() is None, (self.folder / "log").read_text()[-3000:]
@@ -206,6 +210,10 @@ class Gateway(_Weed):
 class Backends:
     """Both servers, for the length of a `with` block."""
 
+    def __init__(self, storage=None):
+        """`storage` is one that was launched ahead, and that its caller closes."""
+        self._storage = storage
+
     def __enter__(self):
         with ExitStack() as stack:
 
@@ -214,7 +222,9 @@ class Backends:
                 daemon.start()
                 return daemon
 
-            storage, self.postgres = run(Storage()), run(Postgres())
+            storage = self._storage or stack.enter_context(closing(Storage()))
+            self.postgres = run(Postgres())
+            storage.start()
             self.s3 = run(Gateway(storage))
             self._stack = stack.pop_all()
         return self

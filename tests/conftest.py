@@ -1,10 +1,10 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import hypothesis
 import pytest
 
-from tests.backends import Backends, missing
+from tests.backends import Backends, Storage, missing
 from tests.server import Server
 
 pytest.register_assert_rewrite("tests.networks")
@@ -35,11 +35,23 @@ def start(tmp_path):
         yield start_server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def storage(request):
+    """Launched before any test, so that none waits for its first 15 s to pass."""
+    wanted = {name for item in request.session.items for name in item.fixturenames}
+    if missing() or wanted.isdisjoint({"backends", "site"}):
+        yield None
+        return
+    with closing(Storage()) as early:
+        early.launch()
+        yield early
+
+
 @pytest.fixture(scope="session")
-def backends():
+def backends(storage):
     if absent := missing():
         pytest.skip(f"PostgreSQL and S3 are NOT tested: {', '.join(absent)} not found on PATH")
-    with Backends() as running:
+    with Backends(storage) as running:
         yield running
 
 

@@ -14,9 +14,11 @@ import psutil
 import psycopg
 import pytest
 
-from tests.networks import scale
+from tests.networks import assert_close, floats, reference, scale
 from tests.server import Command, Server, encode_request, wait_for
+from tests.strain import wide
 
+WIDE = {"x": floats(1, 1024)}
 ONE, _ = encode_request({"x": np.float32([1])}, binary=False)
 
 
@@ -29,8 +31,10 @@ class Cluster:
             self.workers = [self.worker() for _ in range(2)]
             self.apis = list(pool.map(lambda _: self.api(), range(2)))
 
-    def api(self, **options):
-        return self._own(Server(self._new_folder(), "--no-compile", env=self.env, **options))
+    def api(self, *flags, **options):
+        return self._own(
+            Server(self._new_folder(), "--no-compile", *flags, env=self.env, **options)
+        )
 
     def worker(self):
         return self._own(Command("worker", self._new_folder(), env=self.env))
@@ -53,6 +57,8 @@ def cluster(backends, tmp_path_factory):
     with ExitStack() as stack:
         running = Cluster(tmp_path_factory.mktemp("cluster"), backends.new_store(), stack)
         yield running
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda process: process.stop(), running.all))
     for process in running.all:
         assert "Traceback" not in process.log, process.log
         assert backends.postgres.password not in process.log
@@ -85,7 +91,8 @@ def test_every_replica_follows_uploads_aliases_and_deletes(cluster):
 @pytest.mark.skipif(len(psutil.Process().cpu_affinity()) < 2, reason="needs two cores")
 def test_a_replica_on_other_hardware_serves_the_portable_model_and_builds_its_own(cluster):
     cluster.apis[0].serve(scale(4), "odd")
-    other = cluster.api(cpus=set(psutil.Process().cpu_affinity()[:1]))
+    small = ("--memory-budget=1", "--cache-size=1")
+    other = cluster.api(*small, cpus=set(psutil.Process().cpu_affinity()[:1]))
     assert other.model("odd").engine["optimization"] == "portable"
 
     def rebuilt():
@@ -93,8 +100,20 @@ def test_a_replica_on_other_hardware_serves_the_portable_model_and_builds_its_ow
         return other.model("odd").engine["optimization"] != "portable"
 
     wait_for(rebuilt)
-    other.stop()
     assert cluster.query("SELECT count(DISTINCT target) FROM builds") == [(2,)]
+
+    # An engine that is evicted lets go of its files, where they overfill the cache.
+    def held():
+        with suppress(FileNotFoundError):
+            return sum(each.stat().st_size for each in other.data_dir.glob("scratch/*/*/*")) >> 20
+
+    large = wide(0, 2)
+    cluster.apis[0].serve(large, "large")
+    assert_close(other.model("large").infer(WIDE), reference(large, WIDE))
+    wait_for(held)
+    wait_for(lambda: factor(other, "odd") == 4 and held() == 0)
+    other.stop()
+    cluster.apis[0].http.delete("/v2/models/large").raise_for_status()
 
 
 def test_a_replica_says_which_runtime_it_lacks(cluster):
@@ -124,6 +143,20 @@ def test_in_an_outage_loaded_models_answer_and_uploads_get_503(cluster, backends
             assert api.http.get(f"/v2/{path}").status_code == 200
     wait_for(lambda: api.upload(scale(5), name).status_code == 201)
     assert api.model(name).status["version"] == "1"
+
+
+def test_with_s3_down_a_delete_holds_and_a_swap_follows_later(cluster, backends):
+    here, there = cluster.apis
+    for value in (11, 12, 13):
+        here.serve(scale(value), "late")
+    assert (factor(there, "late"), factor(there, "late/versions/2")) == (13, 12)
+    with backends.s3.down():
+        # Version 1 is loaded here, and not even cached there.
+        here.http.put("/v2/models/late/aliases/default", json={"weights": {"1": 1}})
+        here.http.delete("/v2/models/late/versions/2").raise_for_status()
+        wait_for(lambda: factor(there, "late/versions/2") == 404, 20)
+        assert factor(there, "late") == 13
+    wait_for(lambda: factor(there, "late") == 11)
 
 
 def compiling_child(worker):

@@ -220,6 +220,19 @@ def test_a_name_from_format_1_goes_to_the_folder_only_if_no_upload_joined_it(fol
 
 
 @embedded
+def test_a_model_with_no_version_is_listed_with_the_reason(folder):
+    catalog = folder.store.catalog
+    folder.put({"m/1/readme.txt": b"soon"})
+    [(routing, versions)] = catalog.page("", 10, "")
+    assert (routing.name, versions) == ("m", [])
+    assert "holds no ONNX" in catalog.unserved()["m"][0]
+    with pytest.raises(NotFound):
+        catalog.delete("m", None)
+    assert catalog.delete("m", None, in_folder=False) == []
+    assert (catalog.page("", 10, ""), catalog.unserved()) == ([], {})
+
+
+@embedded
 def test_the_folder_of_one_model_may_be_given(folder):
     folder.put({"00000007/saved_model.pb": "a", "00000007/variables/variables.index": "b"})
     [version] = folder.store.catalog.history("models", "")

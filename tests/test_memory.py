@@ -6,6 +6,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from pathlib import Path
+from threading import Event
 from types import SimpleNamespace as Bag
 from weakref import WeakSet
 
@@ -14,10 +15,10 @@ import pytest
 
 from tensorkiln import machine
 from tensorkiln.errors import NotReady
-from tensorkiln.serving import resident
-from tensorkiln.serving.flight_recorder import FlightRecorder
-from tensorkiln.serving.pool import Pool
-from tensorkiln.serving.watchdog import Watchdog
+from tensorkiln.serving.engines import managed
+from tensorkiln.serving.engines.flight_recorder import FlightRecorder
+from tensorkiln.serving.engines.pool import Pool
+from tensorkiln.serving.engines.watchdog import Watchdog
 from tests.networks import assert_close, floats, mlp, model, reference
 from tests.server import Server, wait_for
 from tests.strain import FILL, meanwhile, wide
@@ -187,7 +188,73 @@ def test_an_engine_that_the_runtime_refuses_gives_way_to_the_portable_model(tigh
     assert tight.model(twin.name).engine["optimization"] == "portable"
 
 
-def test_a_full_gpu_gives_up_its_own_engines_until_the_new_one_fits(tmp_path, monkeypatch):
+@pytest.fixture
+def manage(tmp_path, monkeypatch):
+    """Makes engines of size 1 in one pool, of a class that the test brings."""
+    monkeypatch.setattr(managed, "_OVERHEAD", 1)
+    watchdog = Watchdog(None, None, FlightRecorder())
+    files = Bag(folder=tmp_path, size=0, watched={}, changed=lambda: False)
+
+    def in_pool(kind, budget):
+        monkeypatch.setattr(managed, "load_compiled", kind)
+        pool = Pool(budget, Bag(lifted=nullcontext))
+
+        def used(**info):
+            plan = Bag(info=Bag(runtime="any", confined=False, **info), cores=1)
+            engine = managed.ManagedEngine(
+                pool, watchdog, "1" * 64, None, files, Bag(plan=plan), None
+            )
+            assert engine.run(X) is X
+            return engine
+
+        return used
+
+    return in_pool
+
+
+def test_a_long_run_keeps_no_other_engine_from_loading(manage):
+    class Engine:
+        def __init__(self, *_):
+            pass
+
+        def run(self, inputs, **_):
+            return inputs if inputs is X else inputs.wait(60)
+
+    used, ends = manage(Engine, 2), [Event(), Event()]
+    slow, busy = used(), used()
+    with ThreadPoolExecutor() as threads:
+        try:
+            for engine, end in zip((slow, busy), ends, strict=True):
+                threads.submit(engine.run, end)
+                wait_for(engine.in_use)
+            third = threads.submit(used)
+            wait_for(lambda: not (slow.loaded or busy.loaded), 10)
+            ends[1].set()
+            assert third.result(10).loaded
+            assert (slow.loaded, slow.in_use(), busy.loaded) == (True, True, False)
+        finally:
+            for end in ends:
+                end.set()
+
+
+def test_what_an_engine_keeps_of_its_largest_run_counts_and_makes_room(manage, monkeypatch):
+    class Engine:
+        def __init__(self, *_):
+            self.kept = []
+
+        def run(self, inputs, **_):
+            self.kept.append(np.ones(inputs["x"].size, np.uint8))
+            return inputs
+
+    monkeypatch.setattr(managed, "_KEEPS_BUFFERS", "any")
+    used = manage(Engine, 40 * MIB)
+    other, growing = used(), used()
+    growing.run({"x": np.broadcast_to(0, 64 * MIB)})
+    assert growing.size > 48 * MIB
+    wait_for(lambda: not other.loaded)
+
+
+def test_a_full_gpu_gives_up_its_own_engines_until_the_new_one_fits(manage):
     on_gpus = WeakSet()
 
     class Engine:
@@ -203,16 +270,10 @@ def test_a_full_gpu_gives_up_its_own_engines_until_the_new_one_fits(tmp_path, mo
         def run(self, inputs, **_):
             return inputs
 
-    monkeypatch.setattr(resident, "load_compiled", Engine)
-    watchdog = Watchdog(None, None, FlightRecorder())
-    residence = Bag(pool=Pool(1 << 40), watchdog=watchdog, cores=1, ceiling=Bag(lifted=nullcontext))
-    files = Bag(folder=tmp_path, size=0, watched={}, changed=lambda: False)
+    make = manage(Engine, 1 << 40)
 
     def used(gpu, takes):
-        cell = Bag(plan=Bag(info=Bag(device="cuda", gpu=gpu, takes=takes, confined=False)))
-        engine = resident.Resident(residence, "1" * 64, None, files, cell, None)
-        assert engine.run(X) is X
-        return engine
+        return make(device="cuda", gpu=gpu, takes=takes)
 
     engines = [used(1, 2), used(0, 1), used(0, 1)]
     wait_for(lambda: all(engine.has_had_its_turn() for engine in engines))

@@ -224,6 +224,29 @@ def test_a_provisional_build_is_tried_again_after_uploads_and_ever_later(store):
         let_pass(store, delay / 2)
 
 
+def test_a_replaced_engine_is_freed_and_those_of_other_targets_stay(site, store):
+    version = upload(store)
+    publish(store, store.jobs.claim(HERE), b"hasty", provisional=True)
+    store.jobs.rebuild(version, "there")
+    publish(store, store.jobs.claim(Claimant("there")), b"theirs")
+    let_pass(store, jobs.THOROUGH_DELAYS[0])
+    publish(store, store.jobs.claim(HERE), b"firm")
+    assert site.stored() == sorted(map(sha, (b"bytes", b"theirs", b"firm")))
+
+
+def test_a_rebuild_for_a_machine_that_has_gone_is_dropped_but_no_upload_is(store):
+    version = upload(store)
+    publish(store, store.jobs.claim(HERE))
+    store.jobs.rebuild(version, "gone")
+    upload(store, "waiting", b"other")
+    let_pass(store, jobs.FORSAKEN_SECONDS + 1)
+    store.jobs.rebuild(version, "new")
+    store.jobs.sweep()
+    assert store.jobs.claim(HERE).version.name == "waiting"
+    assert store.jobs.claim(Claimant("gone")) is None
+    assert store.jobs.claim(Claimant("new"))
+
+
 def test_a_change_rings_for_other_processes(site, store):
     listener = site.open()
     ear = listener.bell.listen()

@@ -1,5 +1,6 @@
 """`tensorkiln serve`: starts the API and compile processes, and restarts any that dies."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -10,19 +11,16 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 from tensorkiln import logs
 from tensorkiln.api.access import is_loopback, with_admin_key
 from tensorkiln.errors import KilnError
-from tensorkiln.repository.watcher import Watcher
 from tensorkiln.serving import counters
-from tensorkiln.serving.flight_recorder import FlightRecorder
+from tensorkiln.serving.engines.flight_recorder import FlightRecorder
 from tensorkiln.settings import Settings
-from tensorkiln.store import Store
-from tensorkiln.store.migrate import migrate
 
 log = logging.getLogger(__name__)
 
@@ -43,26 +41,27 @@ def serve(settings: Settings) -> None:
     listener = _listen(settings.host, settings.port)
     address, port = listener.getsockname()[:2]
     grpc_listener = None if settings.grpc_port is None else _listen(address, settings.grpc_port)
-    migrate(settings)
-    settings = with_admin_key(settings, address)
-    if is_loopback(address):
-        settings = settings.model_copy(update={"allow_unconfined": True})
-    starting = _follow_models(settings)
 
     # Every connection and every confined model takes descriptors, and the usual soft limit is low.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.environ.update(_MALLOC | dict(os.environ))
-    children = [
-        _Child(_API, settings, listener, grpc_listener, starting, boards, recorder=FlightRecorder())
+    # They do their imports while the store is being prepared.
+    apis = [
+        _Child(_API, listener, grpc_listener, boards, recorder=FlightRecorder())
         for boards in counters.boards(settings.workers)
     ]
-    children.append(_Child(_BUILDER if settings.no_compile else _WORKER, settings))
-    if grpc_listener:
-        log.info("serving gRPC on port %d", grpc_listener.getsockname()[1])
-    log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    children = list(apis)
     try:
+        settings, starting = _prepare(settings, address)
+        for api in apis:
+            api.begin(settings, starting)
+        children.append(worker := _Child(_BUILDER if settings.no_compile else _WORKER))
+        worker.begin(settings)
+        if grpc_listener:
+            log.info("serving gRPC on port %d", grpc_listener.getsockname()[1])
+        log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         _supervise(children)
     except KeyboardInterrupt:
         listener.close()
@@ -72,15 +71,25 @@ def serve(settings: Settings) -> None:
         _stop([child.process for child in children])
 
 
-def _follow_models(settings: Settings) -> list[tuple[str, int]]:
-    """Import what `--models` holds, and go on following it. Return the versions that it holds."""
+def _prepare(settings: Settings, address: str) -> tuple[Settings, list[tuple[str, int]]]:
+    """Migrate, and begin to follow `--models`. Return the final settings and its versions."""
+    # Imported late, so that the API processes start sooner.
+    from tensorkiln.store import Store
+    from tensorkiln.store.migrate import migrate
+
+    migrate(settings)
+    settings = with_admin_key(settings, address)
+    if is_loopback(address):
+        settings = settings.model_copy(update={"allow_unconfined": True})
     if settings.models is None:
-        return []
+        return settings, []
+    from tensorkiln.repository.watcher import Watcher
+
     watcher = Watcher(Store(settings), settings.models, settings.max_upload)
     watcher.load()
     starting = watcher.versions()
     threading.Thread(target=watcher.run, daemon=True).start()
-    return starting
+    return settings, starting
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -101,22 +110,31 @@ def _supervise(children: list["_Child"]) -> NoReturn:
 
 
 class _Child:
+    """A process that imports its entry point at once, and calls it once it is told to `begin`."""
+
     def __init__(
-        self, entry: str, *arguments: object, recorder: FlightRecorder | None = None
+        self, entry: str, *inherited: object, recorder: FlightRecorder | None = None
     ) -> None:
-        self._entry, self._arguments, self._recorder = entry, arguments, recorder
+        """`inherited` is what only a start can hand on: sockets and shared memory."""
+        self._entry, self._recorder = entry, recorder
+        self._inherited = (*inherited, recorder) if recorder else inherited
         self._pause = 0.0
         self._start()
+
+    def begin(self, *arguments: object) -> None:
+        """These come first among the entry point's arguments, the settings first of all."""
+        self._arguments = arguments
+        with self._pipe, suppress(BrokenPipeError):
+            self._pipe.send(arguments)
 
     def _start(self) -> None:
         self.due: float | None = None
         """When to start it again, while it is dead."""
-        self.process = multiprocessing.get_context("spawn").Process(
-            target=_run,
-            args=(self._entry, *self._arguments),
-            kwargs={"recorder": self._recorder} if self._recorder else {},
-        )
-        self.process.start()
+        spawn = multiprocessing.get_context("spawn")
+        theirs, self._pipe = spawn.Pipe(duplex=False)
+        self.process = spawn.Process(target=_run, args=(self._entry, theirs, *self._inherited))
+        with theirs:
+            self.process.start()
         self._started = time.monotonic()
 
     def revive(self) -> None:
@@ -124,6 +142,7 @@ class _Child:
             self._mourn()
         if self.due and time.monotonic() >= self.due:
             self._start()
+            self.begin(*self._arguments)
 
     def _mourn(self) -> None:
         now, code = time.monotonic(), self.process.exitcode or 0
@@ -150,12 +169,19 @@ def _stop(processes: list[BaseProcess]) -> None:
         process.kill()
 
 
-def _run(entry: str, settings: Settings, *arguments: object, **options: object) -> None:
+def _run(entry: str, pipe: Connection, *inherited: object) -> None:
     # Ctrl-C is for the supervisor alone, which passes it on once.
     os.setpgid(0, 0)
-    logs.configure(settings)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
-    pkgutil.resolve_name(entry)(settings, *arguments, **options)
+    # Imports make next to no garbage, and the collector would walk all that they make many times.
+    gc.disable()
+    main = pkgutil.resolve_name(entry)
+    gc.freeze()
+    gc.enable()
+    with pipe:
+        settings, *arguments = pipe.recv()
+    logs.configure(settings)
+    main(settings, *arguments, *inherited)
 
 
 def _leave_with_parent() -> None:

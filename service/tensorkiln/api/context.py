@@ -8,9 +8,9 @@ from fastapi.security import HTTPBearer
 
 from tensorkiln.api.access import Gate, Role
 from tensorkiln.api.visits import Observer
+from tensorkiln.serving.engines.watchdog import Watchdog
 from tensorkiln.serving.registry import Registry, Route, route_of
 from tensorkiln.serving.traffic import Traffic
-from tensorkiln.serving.watchdog import Watchdog
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 

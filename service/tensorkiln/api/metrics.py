@@ -20,7 +20,7 @@ from tensorkiln.documents import State
 from tensorkiln.errors import NotFound, Unavailable
 from tensorkiln.serving import counters
 from tensorkiln.serving.counters import Key
-from tensorkiln.serving.pool import Pool
+from tensorkiln.serving.engines.pool import Pool
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store.catalog import Catalog
 from tensorkiln.store.versions import Version

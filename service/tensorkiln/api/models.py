@@ -4,6 +4,7 @@ import asyncio
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
@@ -44,7 +45,8 @@ async def upload(
     check_not_folders(routing)
     with intake(services.store) as parts:
         await receive_upload(request, services.settings.max_upload, parts)
-        version, created = await asyncio.to_thread(parts.commit, name, options)
+        # Not on the few threads that read the catalog: a transfer to S3 may take minutes.
+        version, created = await run_in_threadpool(parts.commit, name, options)
 
     number, code = version.number, 202
     if query.wait or version.settled:
@@ -108,7 +110,7 @@ async def delete(route: ModelRoute, services: Shared) -> dict[str, object]:
     catalog, folder = services.store.catalog, services.settings.models
     routing = await asyncio.to_thread(catalog.routing, route[0])
     in_folder = False
-    if folder and routing.owner == "folder":
+    if folder and (routing.owner == "folder" or not routing.states):
         in_folder = await asyncio.to_thread(holds, folder, routing.name)
     numbers = await asyncio.to_thread(catalog.delete, *route, in_folder=in_folder)
     await services.registry.refresh(route[0])

@@ -34,10 +34,9 @@ from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.counters import Boards
-from tensorkiln.serving.flight_recorder import FlightRecorder
-from tensorkiln.serving.loader import Loader
+from tensorkiln.serving.engines.flight_recorder import FlightRecorder
+from tensorkiln.serving.engines.loader import Loader
 from tensorkiln.serving.registry import Registry
-from tensorkiln.serving.residence import Residence
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
@@ -61,11 +60,11 @@ def create_app(
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
         store = Store(settings)
         target = Target.here()
-        loader = Loader(store, target, Residence(settings, store, target.cores, recorder))
+        loader = Loader(settings, store, target, recorder)
         traffic = Traffic(settings, target.cores, boards)
         registry = Registry(store, target, loader, traffic)
         gate = Gate(settings.api_key, settings.admin_key)
-        figures = metrics.Metrics(traffic, loader.residence.pool, store.catalog, target.id)
+        figures = metrics.Metrics(traffic, loader.pool, store.catalog, target.id)
         jobs = registry.watch(), _warm(registry, starting), figures.keep_publishing()
         tasks = [asyncio.create_task(job) for job in jobs]
         # What start-up made lives for good, and the collector need not keep walking it.
@@ -84,7 +83,7 @@ def create_app(
                 registry,
                 traffic,
                 starting,
-                loader.residence.watchdog,
+                loader.watchdog,
             )
             async with serving_grpc(services, grpc_listener, DRAIN_SECONDS):
                 yield {"services": services, "metrics": figures}
@@ -127,11 +126,10 @@ async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
 
 def run_api(
     settings: Settings,
+    starting: list[tuple[str, int]],
     listener: socket.socket,
     grpc_listener: socket.socket | None,
-    starting: list[tuple[str, int]],
     boards: Boards,
-    *,
     recorder: FlightRecorder,
 ) -> None:
     config = uvicorn.Config(

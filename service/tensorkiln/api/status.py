@@ -92,6 +92,8 @@ class Model(BaseModel):
     source: Literal["api", "folder"]
     """A model from the folder of `--models` takes no uploads."""
     unloaded: bool
+    notes: list[str]
+    """What in its folder is not served as written. It may have no version at all."""
 
     @classmethod
     def of(cls, routing: Routing, history: list[Version], registry: Registry) -> Self:
@@ -104,6 +106,7 @@ class Model(BaseModel):
             },
             source="folder" if routing.owner == "folder" else "api",
             unloaded=routing.unloaded,
+            notes=routing.notes,
         )
 
 

@@ -19,7 +19,6 @@ from tensorkiln.tensors import Tensors
 
 NAME = "torch"
 INTERFACE_FILE = "tensorkiln.json"
-LOOP_SECONDS = 60.0
 
 
 class OtherResults(InferenceFailed):
@@ -53,7 +52,8 @@ def load(file: Path, device: Device, threads: int, scratch: Path) -> "TorchEngin
 class TorchEngine:
     def __init__(self, model: Any, interface: Interface, device: Device) -> None:
         self.model, self.interface = model, interface
-        self.loop_seconds = LOOP_SECONDS
+        self.loop_seconds: float | None = None
+        """For trials. A request is stopped at its own deadline, by ending its process."""
         self._device = device
         self._lock: AbstractContextManager[Any] = nullcontext()
         self._call, self._defaults = self._script() if interface.method else self._program()
@@ -104,6 +104,8 @@ class TorchEngine:
             if not loops:
                 return function(module, *arguments)
             running = torch.tensor(True)
+            if self.loop_seconds is None:
+                return function(module, *arguments, running)
             brake = threading.Timer(self.loop_seconds, running.fill_, [False])
             brake.start()
             try:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.documents import MERGED_RANK, EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.engine import Cancel
-from tensorkiln.serving.resident import Resident
+from tensorkiln.serving.engines.managed import ManagedEngine
 from tensorkiln.tensors import FREE, Shape, Signature, Tensors
 
 Result: TypeAlias = Tensors | Exception
@@ -74,7 +74,7 @@ class Queue:
 class Batcher:
     """It belongs to the event loop. Only `execute` may run elsewhere."""
 
-    def __init__(self, engine: Resident, info: EngineInfo, signature: Signature) -> None:
+    def __init__(self, engine: ManagedEngine, info: EngineInfo, signature: Signature) -> None:
         self.engine, self.info, self.signature = engine, info, signature
         self.queues: dict[tuple[Lane, int], Queue] = {}
         """Exactly those that hold jobs, in the order of their turns."""

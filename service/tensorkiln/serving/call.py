@@ -169,7 +169,7 @@ class Call(msgspec.Struct, eq=False):
     def _move(self, signature: str) -> None:
         """Start again at the endpoint of another signature of the same version."""
         try:
-            other = self.endpoint.other_signature(signature)
+            other = self.endpoint.signatures.other(signature)
         except KilnError as error:
             self._fail(error)
             return

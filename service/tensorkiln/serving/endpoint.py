@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from tensorkiln.errors import Overloaded
+from tensorkiln.errors import InvalidRequest, NotReady, Overloaded, listing
 from tensorkiln.protocols.codec import Body, Codec, Contract
 from tensorkiln.serving.batcher import Batcher
 from tensorkiln.serving.call import Call
@@ -33,13 +33,35 @@ class Commons:
     helpers: Helpers
 
 
+@dataclass(frozen=True)
+class Signatures:
+    """Those of one version. It does not hold the version's own endpoint, which holds it."""
+
+    served: str
+    others: dict[str, "Endpoint"]
+    failed: dict[str, str]
+    """Why a signature did not compile."""
+    unloadable: dict[str, str]
+    """Why one that did cannot be loaded here."""
+
+    def other(self, name: str) -> "Endpoint":
+        if name in self.failed:
+            raise InvalidRequest(f"the signature {name!r} cannot be served: {self.failed[name]}")
+        if name in self.unloadable:
+            raise NotReady(f"the signature {name!r} cannot be loaded: {self.unloadable[name]}")
+        if name not in self.others:
+            known = listing([self.served, *self.others])
+            raise InvalidRequest(f"there is no signature {name[:200]!r}; there are {known}")
+        return self.others[name]
+
+
 class Endpoint:
     """Holding one pins its engine, so a request in flight outlives a swap or a delete."""
 
     def __init__(self, version: Version, batcher: Batcher, commons: Commons, tally: Tally) -> None:
         self.name, self.number = version.name, version.number
         self.platform = f"{batcher.info.runtime}_{version.format}"
-        self.binding = version.binding()
+        self.facade, self.binding = version.facade, version.binding()
         self.signature = self.binding.signature if self.binding else batcher.signature
         self.batcher, self.commons, self.tally = batcher, commons, tally
         self.contract = Contract(
@@ -53,8 +75,7 @@ class Endpoint:
         )
         self.converter = Converter(self.contract, commons.helpers)
         self.takes_strings = any(spec.datatype == "BYTES" for spec in self.signature.inputs)
-        self.other_signature: Callable[[str], Endpoint]
-        """The registry sets it. It raises for a signature that is not served."""
+        self.signatures = Signatures(version.signature_name, {}, {}, {})
         self._longest_wait = min(commons.settings.max_wait, commons.settings.request_timeout / 2)
         self._codecs: dict[type, Codec[Any, Any]] = {}
         self._expresses: dict[type, Express] = {}

@@ -5,18 +5,18 @@ of alias or a delete fails no request.
 """
 
 import asyncio
-import gc
 import logging
+import math
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+from weakref import WeakValueDictionary
 
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady, Unavailable
 from tensorkiln.runtimes.target import Target
-from tensorkiln.serving.endpoint import Endpoint
-from tensorkiln.serving.loader import Loader, Rebuilding
-from tensorkiln.serving.routes import Route, Signatures, Split, WarmModel, route_of
+from tensorkiln.serving.endpoint import Endpoint, Signatures
+from tensorkiln.serving.engines.loader import Loader, Rebuilding
+from tensorkiln.serving.routes import Route, Split, WarmModel, route_of
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store import Store, bell
 from tensorkiln.store.routing import Reference, Routing, Weights
@@ -27,6 +27,7 @@ __all__ = ["Registry", "Route", "route_of"]
 log = logging.getLogger(__name__)
 
 _REBUILD_WAIT_SECONDS = 60
+_TRIM_SECONDS = 5
 
 
 class Registry:
@@ -37,11 +38,8 @@ class Registry:
         self._traffic = traffic
         self._models: dict[str, WarmModel] = {}
         self._routes: dict[Route, Endpoint | Split] = {}
-        self._signatures: WeakKeyDictionary[Endpoint, Signatures] = WeakKeyDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._changed = asyncio.Event()
-        # The names whose last refresh failed.
-        self._stale: set[str] = set()
 
     def warm(self, route: Route) -> Endpoint | None:
         """The endpoint for one request, unless something would have to be loaded first."""
@@ -74,14 +72,12 @@ class Registry:
 
     def signatures(self, endpoint: Endpoint) -> dict[str, Endpoint]:
         """Every signature that the endpoint's version serves, its own first."""
-        signatures = self._signatures[endpoint]
-        return {signatures.served: endpoint} | signatures.others
+        return {endpoint.signatures.served: endpoint} | endpoint.signatures.others
 
     async def routing(self, name: str) -> Routing:
         """From memory where the model is warm."""
-        if model := self._models.get(name):
-            return model.routing
-        return await asyncio.to_thread(self._store.catalog.routing, name)
+        model = self._models.get(name)
+        return model.routing if model else await self._read_routing(name)
 
     async def version(self, name: str, reference: Reference) -> Version:
         return await asyncio.to_thread(self._store.catalog.version, name, reference, self.target.id)
@@ -89,26 +85,19 @@ class Registry:
     async def refresh(self, name: str, revision: int | None = None) -> None:
         """Bring a model's routes up to `revision`, or to all that was committed before the call.
 
-        If the store fails, what is loaded keeps serving and `watch` tries again.
+        Where that fails, what is loaded keeps serving and `watch` tries again.
         """
         async with self._lock(name):
             model = self._models.get(name)
             if model is None or (revision is not None and revision <= model.routing.revision):
                 return
-            before = [ref(endpoint) for endpoint in model.endpoints.values()]
-            del model
             try:
-                await self._follow(await asyncio.to_thread(self._store.catalog.routing, name))
+                await self._follow(await self._read_routing(name))
             except Exception as error:
-                if name not in self._stale and not isinstance(error, Unavailable):
+                if not (model.setbacks or isinstance(error, Unavailable)):
                     log.exception("%s cannot be refreshed; what is loaded keeps serving", name)
-                self._stale.add(name)
-                return
-            self._stale.discard(name)
-            kept = self._models[name].endpoints.values() if name in self._models else ()
-            # The traceback of a failed request can hold a retired engine in a cycle.
-            if any(old() not in (None, *kept) for old in before):
-                gc.collect()
+                model.setbacks, model.retry_at = model.setbacks + 1, math.inf
+                model.retry_later(error)
 
     async def settled(self, name: str, number: int) -> Version:
         """Wait until a version has failed, or is ready and warm. It outwaits an outage."""
@@ -128,7 +117,7 @@ class Registry:
     @asynccontextmanager
     async def trying_out(self, name: str, numbers: Iterable[int]) -> AsyncIterator[None]:
         """Load versions, or say why not. They stay warm while the block lasts."""
-        held = [await self._open(await self.version(name, number), None) for number in numbers]
+        held = [await self._open(await self.version(name, number)) for number in numbers]
         yield
         held.clear()
 
@@ -146,7 +135,8 @@ class Registry:
 
         asyncio.get_running_loop().add_reader(ear, hear)
         revision = 0
-        async with asyncio.TaskGroup() as refreshes:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._bound_cache())
             while True:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(rung.wait(), bell.PATIENCE)
@@ -160,10 +150,24 @@ class Registry:
                         log.exception("the catalog cannot be read; what is loaded keeps serving")
                     continue
                 revision = max(changes.values(), default=revision)
-                for name in changes.keys() | self._stale.difference(self._locks):
+                for name, changed_at in changes.items():
                     # A name that is locked may be loading what the catalog said before this change.
                     if name in self._models or name in self._locks:
-                        refreshes.create_task(self.refresh(name, changes.get(name)))
+                        tasks.create_task(self.refresh(name, changed_at))
+                for name in [name for name, model in self._models.items() if model.is_due]:
+                    if name not in self._locks:
+                        tasks.create_task(self.refresh(name))
+
+    async def _bound_cache(self) -> None:
+        """Warm routes hold their files. Where that overfills the cache, evicted ones go cold."""
+        while True:
+            await asyncio.sleep(_TRIM_SECONDS)
+            if not await asyncio.to_thread(self._store.blobs.trim):
+                for name in self._models.keys() - self._locks.keys():
+                    self._install(self._models[name].without_evicted())
+
+    async def _read_routing(self, name: str) -> Routing:
+        return await asyncio.to_thread(self._store.catalog.routing, name)
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -178,7 +182,7 @@ class Registry:
                     model.targets[reference] = weights
                     self._routes[name, reference] = model.choice(reference)
                     return
-        routing = await asyncio.to_thread(self._store.catalog.routing, name)
+        routing = await self._read_routing(name)
         while True:
             model = await self._follow(routing)
             try:
@@ -186,7 +190,7 @@ class Registry:
                 break
             except (NotFound, NotReady):
                 # The version may have been deleted as it loaded, and another be the one to ask.
-                routing = await asyncio.to_thread(self._store.catalog.routing, name)
+                routing = await self._read_routing(name)
                 if routing.revision == model.routing.revision:
                     raise
         self._install(model)
@@ -194,21 +198,21 @@ class Registry:
     async def _follow(self, routing: Routing) -> WarmModel:
         """Move a model's warm routes to where `routing` leads."""
         old, new = self._models.get(routing.name), WarmModel(routing)
-        if old is None or old.routing.revision == routing.revision:
+        if old is None or (old.routing.revision == routing.revision and not old.is_due):
             return old or new
+        new.setbacks = old.setbacks if old.routing.revision == routing.revision else 0
         for reference, before in old.targets.items():
             try:
                 new.targets[reference] = await self._load(new, reference)
-            except Unavailable:
-                raise
             except NotFound:
                 continue
             except KilnError as error:
                 # A newer version that will not load must not take down the one that works.
                 if not routing.unloaded and before.keys() <= set(routing.ready):
-                    log.warning("%s keeps serving as before: %s", routing.name, error)
+                    _note_setback(new, "keeps serving as before", error)
                     new.targets[reference] = before
                     new.endpoints = {n: old.endpoints[n] for n in before} | new.endpoints
+        new.setbacks = new.setbacks + 1 if new.retry_at < math.inf else 0
         for number in old.routing.states.keys() - routing.states.keys():
             self._traffic.forget(routing.name, number)
         self._install(new)
@@ -219,6 +223,9 @@ class Registry:
         if old := self._models.pop(name, None):
             for reference in old.targets:
                 self._routes.pop((name, reference), None)
+            # The traceback of a failed request can hold a retired engine in a cycle.
+            if set(old.endpoints.values()).difference(model.endpoints.values()):
+                self._loader.pool.untidy = True
         if model.targets:
             self._models[name] = model
             self._routes.update({(name, each): model.choice(each) for each in model.targets})
@@ -226,44 +233,58 @@ class Registry:
     async def _load(self, model: WarmModel, reference: Reference) -> Weights:
         """Put a reference's versions among the model's endpoints, and return their weights."""
         routing, weights, failures = model.routing, {}, []
+        old = self._models.get(routing.name)
         routing.check_loaded()
         for number, weight in routing.targets(reference).items():
+            present = old.endpoints.get(number) if old else None
             try:
                 if number not in model.endpoints:
                     version = await self.version(routing.name, number)
-                    model.endpoints[number] = await self._open(
-                        version, self._models.get(routing.name)
-                    )
-                    model.facades[number] = version.facade
-                weights[number] = weight
-            except (NotReady, DeviceUnavailable) as error:
-                failures.append(error)
+                    model.endpoints[number] = await self._open(version, present)
+            except NotFound:
+                raise
+            except KilnError as error:
+                if present is None:
+                    failures.append(error)
+                    continue
+                _note_setback(model, f"keeps the engine that version {number} had", error)
+                model.endpoints[number] = present
+            weights[number] = weight
         if not weights:
             raise failures[0]
         for failure in failures:
-            log.warning("the other versions of its alias stand in, as %s", failure)
+            _note_setback(model, "lets the other versions of an alias stand in", failure)
         return weights
 
-    async def _open(self, version: Version, old: WarmModel | None) -> Endpoint:
-        """The endpoint of a version: that of `old`, if nothing has changed."""
+    async def _open(self, version: Version, present: Endpoint | None = None) -> Endpoint:
+        """The endpoint of a version: `present`, if nothing has changed."""
         if version.state != "ready" or version.portable is None:
             cause = f": {version.error.error}" if version.error else ""
             raise NotReady(
                 f"version {version.number} of {version.name!r} is {version.state}{cause}"
             )
-        batcher = await asyncio.to_thread(self._loader.load, version)
-        endpoint = old.endpoints.get(version.number) if old else None
-        same = old and endpoint and (endpoint.batcher, old.facades.get(version.number))
-        if endpoint is None or same != (batcher, version.facade):
+        batcher = await self._loader.load(version)
+        endpoint = present
+        if endpoint is None or (endpoint.batcher, endpoint.facade) != (batcher, version.facade):
             endpoint = self._traffic.endpoint(version, batcher)
-            for note in binding.notes if (binding := version.binding()) else ():
+            for note in endpoint.binding.notes if endpoint.binding else ():
                 log.warning("%s version %d: %s", version.name, version.number, note)
-        signatures = Signatures(version.signature_name, {}, {})
+        signatures = Signatures(version.signature_name, {}, {}, {})
         for name, extra in version.extras.items():
+            if extra.error:
+                signatures.failed[name] = extra.error.error
+                continue
             try:
-                signatures.others[name] = await self._open(extra, None)
+                signatures.others[name] = await self._open(
+                    extra, endpoint.signatures.others.get(name)
+                )
             except (NotReady, DeviceUnavailable) as error:
-                signatures.refused[name] = extra.error.error if extra.error else str(error)
-        self._signatures[endpoint] = signatures
-        endpoint.other_signature = signatures.other
+                signatures.unloadable[name] = str(error)
+        endpoint.signatures = signatures
         return endpoint
+
+
+def _note_setback(model: WarmModel, remedy: str, error: KilnError) -> None:
+    if not model.setbacks:
+        log.warning("%s %s: %s", model.routing.name, remedy, error)
+    model.retry_later(error)

@@ -1,14 +1,17 @@
 """What a request names, and the warm endpoints that it may come to."""
 
+import math
 import random
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
-from tensorkiln.errors import InvalidRequest, listing
-from tensorkiln.facade import Facade
+from tensorkiln.errors import Unavailable
 from tensorkiln.serving.endpoint import Endpoint
 from tensorkiln.store.routing import Reference, Routing, Weights, reference_of
+
+_LONGEST_RETRY_SECONDS = 300
 
 Route: TypeAlias = tuple[str, Reference]
 """A model's name, and a version's number, an alias, or None for the default."""
@@ -29,24 +32,6 @@ class Split:
         return random.choices(self._endpoints, cum_weights=self._bounds)[0]
 
 
-@dataclass(frozen=True)
-class Signatures:
-    """Those of one version. It does not hold the version's own endpoint, which holds it."""
-
-    served: str
-    others: dict[str, Endpoint]
-    refused: dict[str, str]
-    """Why a signature cannot be served."""
-
-    def other(self, name: str) -> Endpoint:
-        if name in self.refused:
-            raise InvalidRequest(f"the signature {name!r} cannot be served: {self.refused[name]}")
-        if name not in self.others:
-            known = listing([self.served, *self.others])
-            raise InvalidRequest(f"there is no signature {name[:200]!r}; there are {known}")
-        return self.others[name]
-
-
 @dataclass
 class WarmModel:
     """All that one process holds of a model."""
@@ -55,7 +40,27 @@ class WarmModel:
     targets: dict[Reference, Weights] = field(default_factory=dict)
     """Where each reference that has been asked for leads. Only these are kept warm."""
     endpoints: dict[int, Endpoint] = field(default_factory=dict)
-    facades: dict[int, Facade | None] = field(default_factory=dict)
+
+    setbacks: int = 0
+    """How many times in a row it could not be loaded as `routing` asks."""
+    retry_at: float = math.inf
+
+    @property
+    def is_due(self) -> bool:
+        return self.retry_at <= time.monotonic()
+
+    def retry_later(self, error: Exception) -> None:
+        """An outage is cheap to try again. A load that fails is not, and waits longer each time."""
+        backoff = min(2 ** min(self.setbacks, 16) - 1, _LONGEST_RETRY_SECONDS)
+        wait = 0 if isinstance(error, Unavailable) else backoff
+        self.retry_at = min(self.retry_at, time.monotonic() + wait)
+
+    def without_evicted(self) -> Self:
+        """Less the references that lead to no loaded engine."""
+        loaded = {n for n, endpoint in self.endpoints.items() if endpoint.batcher.engine.loaded}
+        targets = {each: to for each, to in self.targets.items() if loaded & to.keys()}
+        endpoints = {n: self.endpoints[n] for to in targets.values() for n in to}
+        return replace(self, targets=targets, endpoints=endpoints)
 
     def choice(self, reference: Reference) -> Endpoint | Split:
         weights = {self.endpoints[n]: weight for n, weight in self.targets[reference].items()}

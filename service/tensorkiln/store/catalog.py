@@ -1,13 +1,12 @@
 """Models, their versions and their aliases."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from tensorkiln.documents import Problem, State, recipe_of
-from tensorkiln.errors import Conflict, Unavailable
+from tensorkiln.errors import Conflict
 from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
@@ -22,10 +21,7 @@ from tensorkiln.store.routing import (
 )
 from tensorkiln.store.rows import Draft
 from tensorkiln.store.schema import aliases, models, versions
-from tensorkiln.store.schema import uses as uses_table
 from tensorkiln.store.versions import Version, is_version, select_versions
-
-__all__ = ["Catalog", "Version"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Catalog:
     def __init__(self, database: Database, blobs: Blobs) -> None:
         self._database = database
         self._blobs = blobs
-        self.mirror = Mirror(database, blobs, self.free)
+        self.mirror = Mirror(database, blobs)
 
     def add(
         self, name: str, draft: Draft, files: list[Staged], least: int = 1
@@ -91,9 +87,13 @@ class Catalog:
             return select_versions(connection, target, versions.c.name == name)[::-1]
 
     def page(self, after: str, limit: int, target: str) -> list[tuple[Routing, list[Version]]]:
-        """Models in the order of their names, each with its versions, oldest first."""
-        name = versions.c.name
-        query = sa.select(name).distinct().where(name > after).order_by(name).limit(limit)
+        """Models in the order of their names, each with its versions, oldest first.
+
+        One from a folder may have none, but only notes that say why.
+        """
+        name, own = versions.c.name, models.c.name
+        exists = sa.exists().where(name == own) | models.c.notes.is_not(None)
+        query = sa.select(own).where(own > after, exists).order_by(own).limit(limit)
         with self._database.read() as connection:
             histories: dict[str, list[Version]] = {each: [] for each in connection.scalars(query)}
             for version in reversed(select_versions(connection, target, name.in_(histories))):
@@ -114,6 +114,12 @@ class Catalog:
                     query.order_by(own.name, own.number)
                 )
             ]
+
+    def unserved(self) -> dict[str, list[str]]:
+        """The notes of each model of which a folder has given no version."""
+        bare = ~sa.exists().where(versions.c.name == models.c.name) & models.c.notes.is_not(None)
+        with self._database.read() as connection:
+            return {row.name: row.notes for row in connection.execute(models.select().where(bare))}
 
     def changed_since(self, revision: int) -> dict[str, int]:
         """The revision of each model that has changed."""
@@ -149,6 +155,9 @@ class Catalog:
         """
         with self._database.change(models.c.name == name) as connection:
             routing = select_routing(connection, name)
+            if reference is None and routing.notes and not (routing.states or in_folder):
+                rows.update_model(connection, name, notes=None)
+                return []
             numbers = list(routing.states) if reference is None else [routing.leader(reference)]
             routing.check_exists()
             stamped = versions.c.stamp.is_not(None) & versions.c.number.in_(numbers)
@@ -163,26 +172,12 @@ class Catalog:
                     "change or delete the alias first"
                 )
             blobs = [rows.remove_version(connection, name, number) for number in numbers]
-        self.free(set().union(*blobs))
+        uses.free(self._database, self._blobs, set().union(*blobs))
         return numbers
-
-    def free(self, blobs: Collection[str]) -> None:
-        """Remove those of the blobs that nothing needs.
-
-        This is a write of its own: had the delete failed to commit, its files would be gone.
-        """
-        if blobs:
-            # The delete itself has been made, and a sweep frees what an outage leaves.
-            with suppress(Unavailable):
-                with self._database.write() as connection:
-                    self._blobs.remove(connection, uses.unused(connection, blobs))
-                self._blobs.purge()
 
     def sweep(self) -> None:
         """Free what a crash left behind."""
-        with self._database.write() as connection:
-            self._blobs.sweep(connection, set(connection.scalars(sa.select(uses_table.c.blob))))
-        self._blobs.purge()
+        uses.sweep(self._database, self._blobs)
 
 
 def check_not_folders(routing: Routing) -> None:

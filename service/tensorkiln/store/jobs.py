@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from tensorkiln.documents import Build, Portable, Problem
 from tensorkiln.report import Report
-from tensorkiln.store import outcomes
+from tensorkiln.store import outcomes, uses
 from tensorkiln.store.blobs import Blobs, Staged, names_of
 from tensorkiln.store.database import Database
 from tensorkiln.store.schema import builds, gpu_workers, jobs, models, portables, versions
@@ -23,6 +23,7 @@ LEASE_SECONDS = 10.0
 REPLICA_WAIT_SECONDS = 3.0
 # Before each try at a thorough build. The last one repeats.
 THOROUGH_DELAYS = (5.0, 60.0, 240.0, 960.0, 3600.0)
+FORSAKEN_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ class Jobs:
             outcomes.built(connection, version, job.target, portable, build)
             if build.provisional:
                 self._queue(connection, version, job.target, thorough=True)
+            replaced = uses.prune(connection, version.recipe)
+        uses.free(self._database, self._blobs, replaced)
         return True
 
     def reuse(self, job: Job, portable: Portable, build: Build) -> None:
@@ -159,6 +162,12 @@ class Jobs:
                         builds.delete().filter_by(recipe=version.recipe, target=target)
                     )
                     self._queue(connection, version, target, thorough=False)
+
+    def sweep(self) -> None:
+        """Drop the rebuilds for machines that have gone. One that returns asks again."""
+        untaken = jobs.c.lease_ends < self._database.now - FORSAKEN_SECONDS
+        with self._database.write() as connection:
+            connection.execute(jobs.delete().where(jobs.c.target.is_not(None), untaken))
 
     def _free_for(self, claimant: Claimant) -> sa.ColumnElement[bool]:
         now, own = self._database.now, jobs.c.target == claimant.target

@@ -4,13 +4,13 @@ Several processes may follow one folder. Each write checks again that it is need
 comes second changes nothing.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
 from tensorkiln.documents import Part
 from tensorkiln.errors import Conflict
-from tensorkiln.store import rows
+from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
 from tensorkiln.store.routing import Routing, select_routing
@@ -20,12 +20,9 @@ from tensorkiln.store.versions import Version, content_of, is_version, select_ve
 
 
 class Mirror:
-    def __init__(
-        self, database: Database, blobs: Blobs, free: Callable[[Collection[str]], None]
-    ) -> None:
+    def __init__(self, database: Database, blobs: Blobs) -> None:
         self._database = database
         self._blobs = blobs
-        self._free = free
 
     def names(self) -> list[str]:
         """Those that a folder has had a hand in."""
@@ -68,7 +65,7 @@ class Mirror:
             self._blobs.keep(connection, files)
             rows.insert_version(connection, name, number, draft)
             rows.update_model(connection, name, owner="folder")
-        self._free(freed)
+        uses.free(self._database, self._blobs, freed)
         return True
 
     def amend(self, version: Version, draft: Draft) -> None:
@@ -90,7 +87,7 @@ class Mirror:
             else:
                 going = {number for number in going if not routing.alias_of(number)}
             freed = [rows.remove_version(connection, name, number) for number in going]
-        self._free(set().union(*freed))
+        uses.free(self._database, self._blobs, set().union(*freed))
 
     def note(self, name: str, notes: list[str]) -> None:
         with self._database.change(models.c.name == name) as connection:

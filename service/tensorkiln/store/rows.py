@@ -57,7 +57,7 @@ def insert_version(connection: sa.Connection, name: str, number: int, draft: Dra
 
 
 def remove_version(connection: sa.Connection, name: str, number: int) -> set[str]:
-    """Return the blobs that may now be unused, for `Catalog.free` once this has committed."""
+    """Return the blobs that may now be unused, for `uses.free` once this has committed."""
     extras = sa.select(signatures.c.recipe).where(is_version(name, number, signatures))
     recipes = list(connection.scalars(extras))
     removal = versions.delete().where(is_version(name, number))

@@ -58,8 +58,10 @@ class Attempt:
         portable = self._job.version.portable
         if portable is None or MODEL_FILE not in portable.files:
             return [None]
+        # Format 1 kept one signature of a SavedModel, and only the upload tells of the others.
+        incomplete = portable.format == "savedmodel" and portable.signature_name is None
         # From the upload, an engine is verified against the source and not at one remove.
-        return [None, portable] if self._job.thorough else [portable, None]
+        return [None, portable] if self._job.thorough or incomplete else [portable, None]
 
     def _task(self, portable: Portable | None) -> Task:
         version = self._job.version

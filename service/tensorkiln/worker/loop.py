@@ -45,6 +45,7 @@ class Worker:
                 if not self._claimant.replica and time.monotonic() > sweep_due:
                     sweep_due = time.monotonic() + _SWEEP_SECONDS
                     self._store.catalog.sweep()
+                    self._store.jobs.sweep()
             except Unavailable:
                 pass  # The store has logged it, and a job that was in hand lapses.
             except StorageFull as error:

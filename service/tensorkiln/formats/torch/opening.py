@@ -90,7 +90,7 @@ class _Impatient:
     def __init__(self, engine: TorchEngine, *, patient: bool) -> None:
         self.varies = False
         self._engine = engine
-        self._least = runtime.LOOP_SECONDS / 4 if patient else 0.5
+        self._least = 15.0 if patient else 0.5
         engine.loop_seconds = max(self._least, 5)
 
     def run(self, inputs: Tensors, *, spread: bool = False) -> Tensors:

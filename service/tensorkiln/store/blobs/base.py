@@ -59,6 +59,10 @@ class Blobs(ABC):
             return True
         return False
 
+    def trim(self) -> bool:
+        """Shrink the cache, if there is one. False if files in use keep it over its size."""
+        return True
+
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
         """A folder on the blobs' file system, which even a killed process does not leak."""
         with disk.reporting_full():

@@ -24,12 +24,15 @@ class CachedBlobs(Blobs):
         self._bucket = bucket
         self._capacity = capacity
         self._turns = folder.with_name("cache-locks")
-        self._trim(capacity)
+        self.trim()
 
     def fetch(self, sha256: str) -> Path:
         if not self._touch(sha256):
             self.is_sound(sha256)
         return self.path(sha256)
+
+    def trim(self) -> bool:
+        return self._trim(self._capacity)
 
     def keep(self, connection: sa.Connection, files: Iterable[Staged]) -> None:
         for file in files:
@@ -87,7 +90,7 @@ class CachedBlobs(Blobs):
         """No sync: a copy is checked whenever it is used."""
         self._adopt(path, sha256)
         self._touch(sha256)
-        self._trim(self._capacity)
+        self.trim()
 
     def _touch(self, sha256: str) -> bool:
         """Note a use, or say that there is no copy."""
@@ -99,7 +102,7 @@ class CachedBlobs(Blobs):
             return False
         return True
 
-    def _trim(self, capacity: int) -> None:
+    def _trim(self, capacity: int) -> bool:
         """Drop the copies that were used longest ago. One that is in use would free nothing."""
         copies: dict[Path, os.stat_result] = {}
         for path in self._folder.iterdir():
@@ -112,3 +115,4 @@ class CachedBlobs(Blobs):
             if copy.st_nlink == 1:
                 path.unlink(missing_ok=True)
                 excess -= copy.st_size
+        return excess <= 0

@@ -4,62 +4,68 @@ import gc
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from weakref import finalize, ref
+
+from pydantic import ByteSize
 
 from tensorkiln.documents import WARMUP_FILE, EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed, NotReady
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.confined import Cell, ConfinedEngine, Crashed
 from tensorkiln.runtimes.engine import Cancel, Engine, load_compiled
-from tensorkiln.serving import memory
-from tensorkiln.serving.checkout import Checkout
-from tensorkiln.serving.flight_recorder import tag_of
-from tensorkiln.serving.residence import Residence
+from tensorkiln.serving.engines import memory
+from tensorkiln.serving.engines.files import EngineFiles
+from tensorkiln.serving.engines.flight_recorder import tag_of
+from tensorkiln.serving.engines.pool import Pool
+from tensorkiln.serving.engines.watchdog import Watchdog
 from tensorkiln.tensors import Signature, Tensors, load_inputs
 
 # What a session takes beside its weights.
 _OVERHEAD = 512 << 10
 # Growth past this many times the files' size is taken to be the doing of other threads.
 _MOST_GROWTH = 4
+_KEEPS_BUFFERS = "openvino"
 _SHORTEST_TURN_SECONDS = 0.05
 # A turn that is not used for this long is over.
 _IDLE_SECONDS = 0.01
 # How long an engine that has just been loaded waits for the requests that it was loaded for.
 _FIRST_RUN_SECONDS = 0.5
-_POLL_SECONDS = 0.002
 # One at a time in each process, or retries together could take any amount of memory.
 _retrying = threading.Lock()
+_background = ThreadPoolExecutor(8, thread_name_prefix="engines")
 
 
-class Resident:
+class ManagedEngine:
     def __init__(
         self,
-        residence: Residence,
+        pool: Pool,
+        watchdog: Watchdog,
         recipe: str,
         signature: Signature,
-        files: Checkout,
+        files: EngineFiles,
         cell: Cell,
         on_damage: Callable[[], object],
     ) -> None:
         self.info: EngineInfo = cell.plan.info
         self.loaded = False
-        self.size = files.size + _OVERHEAD
+        self.size = self._size_at_load = files.size + _OVERHEAD
         """Bytes: a guess until it has been loaded once."""
         self.used_at = self._loaded_at = self._turn_ends = 0.0
-        self._residence, self._watchdog = residence, residence.watchdog
+        self._pool, self._watchdog = pool, watchdog
         self._recipe, self._signature, self._files, self._cell = recipe, signature, files, cell
         self._on_damage = on_damage
         # What a child does cannot harm this process, so it is not blamed for a crash here.
         self._suspect = None if self.info.confined else recipe
         self._tag = tag_of(recipe) if self._suspect else 0
         self._engine: Engine | None = None
+        self._meter: memory.Metered | None = None
         self._loading = threading.Lock()
         self._waking: Future[None] | None = None
         self._restoring: Future[object] | None = None
         self._warm = False
-        finalize(self, setattr, residence, "untidy", True)
+        finalize(self, setattr, pool, "untidy", True)
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
@@ -78,6 +84,9 @@ class Resident:
             if not (memory.is_exhaustion(error) and self.info.device == "cpu"):
                 raise
             outputs = self._run_alone(error, inputs, cancel)
+        if (meter := self._meter) and meter.size > self.size:
+            self.size = meter.size
+            self._fit()
         if self._files.watched:
             self._check_files()
         return outputs
@@ -85,15 +94,16 @@ class Resident:
     def wake(self) -> Future[None]:
         """Load in the background. Only the event loop may call this."""
         if self._waking is None or self._waking.done():
-            self._waking = self._residence.errands.submit(self.load)
+            self._waking = _background.submit(self.load)
         return self._waking
 
     def load(self) -> None:
-        pool = self._residence.pool
+        pool = self._pool
         with self._loading:
-            while not self._engine:
+            while not self.loaded:
                 self._check_files()
-                pool.admit(self)
+                if not pool.admit(self):
+                    return
                 try:
                     self._start()
                 except Exception as error:
@@ -117,25 +127,28 @@ class Resident:
         idle = now > self.used_at + _IDLE_SECONDS and not self.in_use()
         return self.loaded and (idle or now > self._turn_ends)
 
+    def pause(self) -> None:
+        """New runs wait in `load` until the pool has chosen between `resume` and `unload`."""
+        self.loaded = False
+
+    def resume(self) -> None:
+        self.loaded = True
+
     def unload(self) -> None:
         engine = ref(self._engine)
-        self.loaded, self._engine = False, None
-        while self.in_use():
-            time.sleep(_POLL_SECONDS)
+        self._engine, self._meter, self.size = None, None, self._size_at_load
         if engine():
             gc.collect()
-        self._residence.untidy = True
 
     def _run(self, inputs: Tensors, spread: bool, cancel: Cancel | None) -> Tensors:
         while True:
-            # Entered before the engine is read, so that `unload` cannot miss this run.
+            # Entered before `loaded` is read, so that the pool cannot miss this run.
             slot = self._watchdog.enter(self, self._tag, self._suspect, cancel)
             try:
-                if engine := self._engine:
-                    return engine.run(inputs, spread=spread, cancel=cancel)
+                if self.loaded and self._engine:
+                    return self._engine.run(inputs, spread=spread, cancel=cancel)
             finally:
-                engine = None
-                self.used_at = self._residence.pool.used_at = time.monotonic()
+                self.used_at = self._pool.used_at = time.monotonic()
                 self._watchdog.leave(slot)
             self.load()
 
@@ -144,18 +157,27 @@ class Resident:
         slot = self._watchdog.enter(None, self._tag, self._suspect, None)
         try:
             engine, size = self._load_in_child() if self.info.confined else self._load_here()
-            self.size = max(self.size, size)
+            if self.info.runtime == _KEEPS_BUFFERS and not self.info.confined:
+                engine = meter = memory.Metered(engine, size, self._cell.plan.cores)
+            else:
+                meter = None
             self._warm_up(engine)
         finally:
             self._watchdog.leave(slot)
+        self.size = self._size_at_load = max(self._size_at_load, meter.size if meter else size)
         self.used_at = self._loaded_at = now = time.monotonic()
         self._turn_ends = now + max(now - start, _SHORTEST_TURN_SECONDS)
-        self._engine, self.loaded = engine, True
+        self._engine, self._meter, self.loaded = engine, meter, True
+        self._fit()
+
+    def _fit(self) -> None:
+        if self._pool.used > self._pool.budget:
+            _background.submit(self._pool.refit, self)
 
     def _load_here(self) -> tuple[Engine, int]:
         files, before = self._files, memory.private_bytes()
-        with self._residence.ceiling.lifted():
-            engine = load_compiled(self.info, files.folder, self._residence.cores)
+        with self._pool.ceiling.lifted():
+            engine = load_compiled(self.info, files.folder, self._cell.plan.cores)
         return engine, files.size + min(memory.private_bytes() - before, _MOST_GROWTH * files.size)
 
     def _load_in_child(self) -> tuple[Engine, int]:
@@ -177,12 +199,12 @@ class Resident:
         if self._files.changed():
             asked = self._restoring
             if asked is None or (asked.done() and asked.exception()):
-                self._restoring = self._residence.errands.submit(self._on_damage)
+                self._restoring = _background.submit(self._on_damage)
             raise NotReady("the model's files changed on the server's disk; it is being restored")
 
     def _run_alone(self, failure: Exception, inputs: Tensors, cancel: Cancel | None) -> Tensors:
         """Runs share their memory, so the one that found it gone may not have taken it."""
-        self._residence.untidy = True
+        self._pool.untidy = True
         try:
             # A run with no `cancel` is a tiny one on the event loop, which must not wait.
             with _retrying if cancel else nullcontext():
@@ -193,13 +215,11 @@ class Resident:
         # The arena refuses a run at no cost to the rest of the process. The heap does not.
         if self._suspect and not memory.is_arena_full(failure):
             self._confine("a run took all of the server's memory", certain=False)
-        limit = self._residence.settings.run_memory.human_readable()
+        limit = ByteSize(self._cell.plan.run_memory).human_readable()
         raise InferenceFailed(
             f"these inputs make the model need more memory than the {limit} that a run may take; "
             "send less at a time, or raise --run-memory"
         )
 
     def _confine(self, reason: str, *, certain: bool) -> None:
-        self._residence.errands.submit(
-            self._watchdog.confine, self._recipe, reason, certain=certain
-        )
+        _background.submit(self._watchdog.confine, self._recipe, reason, certain=certain)

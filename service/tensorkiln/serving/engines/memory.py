@@ -12,6 +12,7 @@ import re
 import resource
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,11 +21,18 @@ import psutil
 
 from tensorkiln import machine
 from tensorkiln.runtimes import ort
+from tensorkiln.runtimes.engine import Cancel, Engine
+from tensorkiln.settings import Settings
+from tensorkiln.tensors import Tensors
 
 # For the stacks of threads that start later, and the interpreter's own needs.
 _SLACK, _SLACK_PER_CORE = 512 << 20, 32 << 20
 # The share of a limit at which engines make room, so that the rest of the server can go on.
 _CROWDED = 0.75
+# Parsing JSON takes several times the size of the text.
+_REQUEST_GROWTH = 8
+# Inputs that differ by less than this factor count as being of one size.
+_MARKEDLY = 1.25
 _MAP_LIMIT = Path("/proc/sys/vm/max_map_count")
 _EXHAUSTED = re.compile(
     r"bad.alloc|MemoryError|Available memory of|OOM when|out of memory"
@@ -72,6 +80,44 @@ class Ceiling:
                 wanted = psutil.Process().memory_info().data + self._headroom
                 limit = wanted if limit == resource.RLIM_INFINITY else min(limit, wanted)
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def limit_runs(settings: Settings, cores: int) -> Ceiling:
+    """Bound the arena at this process's share of `--run-memory`, and the heap to match."""
+    arena = settings.run_memory // settings.workers
+    ort.share_arena(arena)
+    # Bounded, or in a small container the kernel's killer would come before the ceiling.
+    parsing = min(_REQUEST_GROWTH * settings.max_request, machine.memory_bytes() // 8)
+    return Ceiling(arena + settings.max_queue_bytes + parsing, cores)
+
+
+class Metered:
+    """Follows the size of an engine that packs its weights at its first runs, and keeps the
+    buffers of its largest. Only such runs are measured, since a measurement takes milliseconds.
+    """
+
+    def __init__(self, engine: Engine, size: int, streams: int) -> None:
+        self.size = size
+        self._engine, self._streams = engine, streams
+        # By `spread`, since each way to run has buffers and packed weights of its own.
+        self._largest: Counter[bool] = Counter()
+        self._unmeasured: Counter[bool] = Counter()
+
+    def run(
+        self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
+    ) -> Tensors:
+        values = sum(array.size for array in inputs.values())
+        if values > self._largest[spread] * _MARKEDLY:
+            self._largest[spread], self._unmeasured[spread] = values, self._streams
+        if self._unmeasured[spread] <= 0 or values * _MARKEDLY < self._largest[spread]:
+            return self._engine.run(inputs, spread=spread, cancel=cancel)
+        self._unmeasured[spread] -= 1
+        before = private_bytes()
+        try:
+            return self._engine.run(inputs, spread=spread, cancel=cancel)
+        finally:
+            growth = private_bytes() - before
+            self.size += max(0, growth)
 
 
 def private_bytes() -> int:

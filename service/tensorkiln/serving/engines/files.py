@@ -13,7 +13,7 @@ from tensorkiln.store.blobs import Blobs
 _COPIED_BYTES = 1 << 20
 
 
-class Checkout:
+class EngineFiles:
     """Weights are mapped, so a write into their blob would change a loaded engine's answers.
 
     Small files are therefore private copies. Large ones are the blobs themselves, which lets

@@ -1,7 +1,9 @@
 """Chooses what runs a version: its engine or its portable model, here or in a confined child."""
 
+import asyncio
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -16,9 +18,13 @@ from tensorkiln.runtimes.engine import COMPILED
 from tensorkiln.runtimes.hosted import Plan
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.batcher import Batcher
-from tensorkiln.serving.checkout import Checkout
-from tensorkiln.serving.residence import Residence
-from tensorkiln.serving.resident import Resident
+from tensorkiln.serving.engines import memory
+from tensorkiln.serving.engines.files import EngineFiles
+from tensorkiln.serving.engines.flight_recorder import FlightRecorder
+from tensorkiln.serving.engines.managed import ManagedEngine
+from tensorkiln.serving.engines.pool import Pool
+from tensorkiln.serving.engines.watchdog import Watchdog
+from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 from tensorkiln.store.blobs import Damaged
 from tensorkiln.store.versions import Version
@@ -38,19 +44,33 @@ class Unloadable(NotReady):
 
 
 class Loader:
-    def __init__(self, store: Store, target: Target, residence: Residence) -> None:
-        self.residence = residence
-        self._store = store
-        self._target = target
+    """One for each API process. Making it sets that process's limits on memory."""
+
+    def __init__(
+        self, settings: Settings, store: Store, target: Target, recorder: FlightRecorder
+    ) -> None:
+        self._settings, self._store, self._target = settings, store, target
+        ceiling = memory.limit_runs(settings, target.cores)
+        self.pool = Pool(settings.memory_budget // settings.workers, ceiling)
+        self.watchdog = watchdog = Watchdog(settings, store, recorder)
+        # Of its own, so that loads which wait for S3 or for room hold up no call to the catalog.
+        self._threads = ThreadPoolExecutor(16, thread_name_prefix="loader")
         # Versions with one recipe share an engine, for as long as any of them holds it.
         self._opened: WeakValueDictionary[str, Batcher] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._guard = threading.Lock()
-        self._awaited: set[str] = set()
+        # A job goes when its version does, so each version asks for its own.
+        self._awaited: set[tuple[str, str]] = set()
         self._unloadable: set[str] = set()
+        watchdog.blame_last_crash()
+        for chore in (watchdog.keep_watch, partial(self.pool.keep_tidy, lambda: not watchdog.runs)):
+            threading.Thread(target=chore, daemon=True).start()
 
-    def load(self, version: Version) -> Batcher:
+    async def load(self, version: Version) -> Batcher:
         """The engine of a ready version or, while that is unusable, its portable model."""
+        return await asyncio.wrap_future(self._threads.submit(self._load, version))
+
+    def _load(self, version: Version) -> Batcher:
         portable = version.portable
         assert portable
         with self._guard:
@@ -59,9 +79,9 @@ class Loader:
             if batcher := self._open_build(version, portable):
                 return batcher
             # Asked for once, so that a rebuild that fails is not tried again and again.
-            if not (version.recipe in self._awaited or version.recipe in self._unloadable):
+            if not (_identity(version) in self._awaited or version.recipe in self._unloadable):
                 self._store.jobs.rebuild(version, self._target.id)
-                self._awaited.add(version.recipe)
+                self._awaited.add(_identity(version))
             try:
                 info = self._portable_info(version, portable)
                 return self._open(version, portable, portable.files, info)
@@ -83,7 +103,7 @@ class Loader:
     def _open_build(self, version: Version, portable: Portable) -> Batcher | None:
         self._unloadable.discard(version.recipe)
         if build := version.build:
-            self._awaited.discard(version.recipe)
+            self._awaited.discard(_identity(version))
             try:
                 return self._open(version, portable, build.files, build.engine)
             except (Damaged, Unloadable) as error:
@@ -122,39 +142,42 @@ class Loader:
                 f"install tensorkiln[{info.runtime}] or use the full image"
             )
         warmup = {name: blob for name, blob in portable.files.items() if name == WARMUP_FILE}
-        checkout = Checkout(self._store.blobs, files | warmup)
-        on_damage = partial(self._restore, version, key)
-        cell = self._cell(info, checkout)
-        resident = Resident(
-            self.residence, version.recipe, portable.signature, checkout, cell, on_damage
+        held = EngineFiles(self._store.blobs, files | warmup)
+        cell, on_damage = self._cell(info, held), partial(self._restore, version, key)
+        engine = ManagedEngine(
+            self.pool, self.watchdog, version.recipe, portable.signature, held, cell, on_damage
         )
         try:
-            resident.load()
+            engine.load()
         except DeviceLost:
             raise
         except NotReady as error:
             raise Unloadable(f"model {version.name!r}: {error}") from None
         if info.confined_until and portable.quarantine and portable.quarantine.until:
-            self.residence.terms[version.recipe] = portable.quarantine.until
-        self._opened[key] = batcher = Batcher(resident, info, portable.signature)
+            self.watchdog.terms[version.recipe] = portable.quarantine.until
+        self._opened[key] = batcher = Batcher(engine, info, portable.signature)
         return batcher
 
-    def _cell(self, info: EngineInfo, checkout: Checkout) -> Cell:
-        settings, cores = self.residence.settings, self._target.cores
+    def _cell(self, info: EngineInfo, files: EngineFiles) -> Cell:
+        settings, cores = self._settings, self._target.cores
         plan = Plan(
             info=info,
             cores=cores,
             run_memory=settings.run_memory,
             allow_unconfined=settings.allow_unconfined,
         )
-        own = _CHILD_BYTES + _CHILD_BYTES_PER_CORE * cores + _CHILD_COPIES * checkout.size
-        return Cell(plan, checkout.folder, self._store.blobs.scratch, own + settings.run_memory)
+        own = _CHILD_BYTES + _CHILD_BYTES_PER_CORE * cores + _CHILD_COPIES * files.size
+        return Cell(plan, files.folder, self._store.blobs.scratch, own + settings.run_memory)
 
     def _restore(self, version: Version, key: str) -> None:
         """The change to the catalog has every process open the version afresh."""
         log.error("a file of %s was changed in place; it will be rebuilt", version.name)
         self._opened.pop(key, None)
         self._store.jobs.rebuild(version, self._target.id)
+
+
+def _identity(version: Version) -> tuple[str, str]:
+    return version.recipe, version.created_at
 
 
 def _placed(info: EngineInfo, portable: Portable) -> EngineInfo:

@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 import time
+from typing import NoReturn
 
+from tensorkiln.errors import Unavailable
 from tensorkiln.runtimes.engine import Cancel
-from tensorkiln.serving.flight_recorder import SLOTS, FlightRecorder
+from tensorkiln.serving.engines.flight_recorder import SLOTS, FlightRecorder
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store, quarantine
 
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 
 # How long a process that has to restart goes on answering the requests that it has.
 _DRAIN_SECONDS = 3
+_TICK_SECONDS = 0.25
 
 
 class Watchdog:
@@ -23,6 +26,8 @@ class Watchdog:
         """Why this process is about to restart."""
         self.runs: dict[int, tuple[object, str | None, Cancel | None]] = {}
         """By slot: what is being run, its recipe unless a child runs it, and how to stop it."""
+        self.terms: dict[str, float] = {}
+        """When the quarantine of each recipe that is served here ends, if it does."""
         self._free_slots = list(range(SLOTS))
         self._tags = recorder.slots()
         self._settings, self._store, self._recorder = settings, store, recorder
@@ -59,7 +64,24 @@ class Watchdog:
         except Exception:
             log.exception("that could not be recorded")
 
-    def check_runs(self) -> None:
+    def keep_watch(self) -> NoReturn:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            self._check_runs()
+            try:
+                self._end_terms()
+            except Unavailable:
+                pass  # The store has logged it.
+            except Exception:
+                log.exception("the end of a quarantine cannot be announced; it will be tried again")
+
+    def _end_terms(self) -> None:
+        for recipe, until in list(self.terms.items()):
+            if until < time.time():
+                quarantine.announce_end(self._store.database, recipe)
+                del self.terms[recipe]
+
+    def _check_runs(self) -> None:
         """A thread cannot be killed, so a run that ignores its cancel costs the process."""
         now, grace = time.monotonic(), self._settings.grace
         runs = list(self.runs.values())
