@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 
 from tensorkiln import machine
 from tests.networks import assert_close, floats, mlp, reference, scale
-from tests.server import wait_for
+from tests.server import Server, wait_for
+from tests.strain import is_gone
 
 X = {"x": floats(2, 96)}
 
@@ -42,6 +44,27 @@ def test_engines_are_reused_across_names_and_restarts_but_not_options(start):
     assert_close(server.model("first").infer(X), reference(mlp(), X))
 
 
+@pytest.fixture(scope="module")
+def own_server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("harmed"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def cold(own_server):
+    """A server whose one model has to be loaded from its blobs."""
+    own_server.serve(mlp(), "m")
+    own_server.http.post("/v2/repository/models/m/unload").raise_for_status()
+    wait_for(lambda: not list(own_server.data_dir.glob("scratch/*/*")))
+    yield own_server
+    own_server.http.delete("/v2/models/m").raise_for_status()
+
+
+def load(server):
+    server.http.post("/v2/repository/models/m/load").raise_for_status()
+
+
 def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 0x40
@@ -58,15 +81,24 @@ def flip_a_byte(path):
     ],
     ids=["damaged", "missing", "portable model too"],
 )
-def test_a_harmed_engine_is_rebuilt_and_no_request_fails(start, tables, harm):
-    server = start()
-    server.serve(mlp(), "m")
-    server.stop()
-    files = {path: path.read_bytes() for table in tables for path in stored_files(server, table)}
+def test_a_harmed_engine_is_rebuilt_and_no_request_fails(cold, tables, harm):
+    files = {path: path.read_bytes() for table in tables for path in stored_files(cold, table)}
     for path in files:
         harm(path)
-    answers_throughout_a_rebuild(start())
+    load(cold)
+    answers_throughout_a_rebuild(cold)
     assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_a_version_that_lost_every_file_is_mended_by_the_same_upload(cold):
+    for path in (cold.data_dir / "blobs").iterdir():
+        path.unlink()
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(load, cold)
+        wait_for(lambda: "upload it again" in cold.log)
+        assert cold.upload(mlp(), "m").status_code == 200
+        loading.result()
+    answers_throughout_a_rebuild(cold)
 
 
 @pytest.mark.skipif(machine.cpu_count() < 2, reason="needs two cores to take one away")
@@ -101,11 +133,5 @@ def test_the_supervisor_restarts_its_children_and_they_leave_with_it(start):
 
     family = server.family()
     server.process.kill()
-
-    def is_gone(member):
-        try:
-            return member.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
 
     wait_for(lambda: all(map(is_gone, family)))

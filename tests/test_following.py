@@ -233,6 +233,12 @@ def test_a_model_with_no_version_is_listed_with_the_reason(folder):
 
 
 @embedded
+def test_a_models_config_is_not_passed_over_in_silence(folder, caplog):
+    folder.put({"m/1/model.onnx": b"one", "models.config": b"model_config_list {}"})
+    assert caplog.text.count("models.config is not read") == 1
+
+
+@embedded
 def test_the_folder_of_one_model_may_be_given(folder):
     folder.put({"00000007/saved_model.pb": "a", "00000007/variables/variables.index": "b"})
     [version] = folder.store.catalog.history("models", "")

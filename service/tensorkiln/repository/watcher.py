@@ -115,6 +115,8 @@ class Watcher:
             candidates = layout.find_models(self._folder)
         except OSError:
             return {}
+        if self._only is None and (self._folder / "models.config").exists():
+            self._complain("models.config is not read: all versions are served; labels are aliases")
         found: dict[str, dict[Path, layout.Stamp]] = {}
         for name, paths in candidates.items():
             if self._only in (None, name):

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 # What a child needs beside its runs: a framework, its threads, and copies made while loading.
 _CHILD_BYTES, _CHILD_BYTES_PER_CORE, _CHILD_COPIES = 1 << 30, 64 << 20, 4
+_ASK_AGAIN_SECONDS = 2
 
 
 class Rebuilding(NotReady):
@@ -59,12 +62,13 @@ class Loader:
         self._opened: WeakValueDictionary[str, Batcher] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._guard = threading.Lock()
-        # A job goes when its version does, so each version asks for its own.
-        self._awaited: set[tuple[str, str]] = set()
+        # When each version asked for a rebuild. A job goes with its version, so twins ask too.
+        self._asked: dict[tuple[str, str], float] = {}
         self._unloadable: set[str] = set()
         watchdog.blame_last_crash()
-        for chore in (watchdog.keep_watch, partial(self.pool.keep_tidy, lambda: not watchdog.runs)):
-            threading.Thread(target=chore, daemon=True).start()
+        _repeat(0.25, watchdog.check_runs)
+        _repeat(1, watchdog.end_terms)
+        _repeat(1, lambda: self.pool.tidy(idle=not watchdog.runs))
 
     async def load(self, version: Version) -> Batcher:
         """The engine of a ready version or, while that is unusable, its portable model."""
@@ -79,13 +83,15 @@ class Loader:
             if batcher := self._open_build(version, portable):
                 return batcher
             # Asked for once, so that a rebuild that fails is not tried again and again.
-            if not (_identity(version) in self._awaited or version.recipe in self._unloadable):
-                self._store.jobs.rebuild(version, self._target.id)
-                self._awaited.add(_identity(version))
+            if not (_identity(version) in self._asked or version.recipe in self._unloadable):
+                self._ask_for_rebuild(version)
             try:
                 info = self._portable_info(version, portable)
                 return self._open(version, portable, portable.files, info)
             except Damaged:
+                # Nothing serves, and the upload may have been mended since a rebuild failed.
+                if self._asked.get(_identity(version), 0) < time.monotonic() - _ASK_AGAIN_SECONDS:
+                    self._ask_for_rebuild(version)
                 raise Rebuilding(
                     f"model {version.name!r} is being rebuilt from its upload"
                 ) from None
@@ -100,10 +106,14 @@ class Loader:
             return _placed(self._portable_info(version, version.portable), version.portable)
         return None
 
+    def _ask_for_rebuild(self, version: Version) -> None:
+        self._store.jobs.rebuild(version, self._target.id)
+        self._asked[_identity(version)] = time.monotonic()
+
     def _open_build(self, version: Version, portable: Portable) -> Batcher | None:
         self._unloadable.discard(version.recipe)
         if build := version.build:
-            self._awaited.discard(_identity(version))
+            self._asked.pop(_identity(version), None)
             try:
                 return self._open(version, portable, build.files, build.engine)
             except (Damaged, Unloadable) as error:
@@ -174,6 +184,18 @@ class Loader:
         log.error("a file of %s was changed in place; it will be rebuilt", version.name)
         self._opened.pop(key, None)
         self._store.jobs.rebuild(version, self._target.id)
+
+
+def _repeat(seconds: float, chore: Callable[[], None]) -> None:
+    def loop() -> None:
+        while True:
+            time.sleep(seconds)
+            try:
+                chore()
+            except Exception:
+                log.exception("looking after the engines failed; it will be tried again")
+
+    threading.Thread(target=loop, daemon=True).start()
 
 
 def _identity(version: Version) -> tuple[str, str]:

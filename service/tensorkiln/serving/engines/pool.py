@@ -6,8 +6,7 @@ took, so that no more than half of the time goes on loading.
 
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from tensorkiln.serving.engines import memory
@@ -18,8 +17,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.005
 # How long a load waits for the runs of one engine to end, before it tries the next as well.
 _PATIENCE_SECONDS = 0.25
-# Giving memory back makes the next runs fault it in again, so it waits for a reason or a lull.
-_TIDY_SECONDS, _LULL_SECONDS = 1, 10
+_LULL_SECONDS = 10
 
 
 class Pool:
@@ -30,6 +28,7 @@ class Pool:
         """When the last run of any engine ended."""
         self.untidy = False
         """Something has been let go that the system should get back."""
+        self._tidied_at = time.monotonic()
         self._engines: WeakSet[ManagedEngine] = WeakSet()
         self._guard = threading.Lock()
         # Held by the one that is making room, so that small engines cannot overtake a large one.
@@ -72,16 +71,14 @@ class Pool:
         with self._guard:
             self._engines.discard(engine)
 
-    def keep_tidy(self, is_idle: Callable[[], bool]) -> NoReturn:
-        tidied_at = time.monotonic()
-        while True:
-            time.sleep(_TIDY_SECONDS)
-            now = time.monotonic()
-            if self.untidy or tidied_at < self.used_at < now - _LULL_SECONDS:
-                self.untidy, tidied_at = False, now
-                memory.give_back()
-                if is_idle():
-                    self.ceiling.lower()
+    def tidy(self, *, idle: bool) -> None:
+        """Give freed memory back. Runs then have to fault it in again, so it needs a reason."""
+        now = time.monotonic()
+        if self.untidy or self._tidied_at < self.used_at < now - _LULL_SECONDS:
+            self.untidy, self._tidied_at = False, now
+            memory.give_back()
+            if idle:
+                self.ceiling.lower()
 
     def _make_room(self, engine: "ManagedEngine") -> None:
         """What is larger than the whole budget gets to be alone."""

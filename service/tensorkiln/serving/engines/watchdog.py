@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from typing import NoReturn
+from contextlib import suppress
 
 from tensorkiln.errors import Unavailable
 from tensorkiln.runtimes.engine import Cancel
@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 
 # How long a process that has to restart goes on answering the requests that it has.
 _DRAIN_SECONDS = 3
-_TICK_SECONDS = 0.25
 
 
 class Watchdog:
@@ -64,24 +63,14 @@ class Watchdog:
         except Exception:
             log.exception("that could not be recorded")
 
-    def keep_watch(self) -> NoReturn:
-        while True:
-            time.sleep(_TICK_SECONDS)
-            self._check_runs()
-            try:
-                self._end_terms()
-            except Unavailable:
-                pass  # The store has logged it.
-            except Exception:
-                log.exception("the end of a quarantine cannot be announced; it will be tried again")
-
-    def _end_terms(self) -> None:
+    def end_terms(self) -> None:
         for recipe, until in list(self.terms.items()):
             if until < time.time():
-                quarantine.announce_end(self._store.database, recipe)
-                del self.terms[recipe]
+                with suppress(Unavailable):
+                    quarantine.announce_end(self._store.database, recipe)
+                    del self.terms[recipe]
 
-    def _check_runs(self) -> None:
+    def check_runs(self) -> None:
         """A thread cannot be killed, so a run that ignores its cancel costs the process."""
         now, grace = time.monotonic(), self._settings.grace
         runs = list(self.runs.values())

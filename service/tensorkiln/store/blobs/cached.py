@@ -105,7 +105,7 @@ class CachedBlobs(Blobs):
     def _trim(self, capacity: int) -> bool:
         """Drop the copies that were used longest ago. One that is in use would free nothing."""
         copies: dict[Path, os.stat_result] = {}
-        for path in self._folder.iterdir():
+        for path in self._folder.glob("*"):
             with suppress(FileNotFoundError):
                 copies[path] = path.stat()
         excess = sum(copy.st_size for copy in copies.values()) - capacity
