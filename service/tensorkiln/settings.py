@@ -117,6 +117,7 @@ class Settings(WorkerSettings):
     max_elements: int = Field(
         1 << 25, ge=1, description="most values in a request, besides binary numbers"
     )
+    max_json_depth: int = Field(64, ge=40, le=500, description="most levels of a request's JSON")
     max_response: ByteSize = Field(ByteSize(1 << 30), description="largest outputs of a request")
     max_queue: int = Field(4096, ge=1, description="most requests in a version's queue")
     max_wait: float = Field(10, gt=0, description="most seconds of work in a version's queue")

@@ -9,6 +9,8 @@ from tensorkiln.tensors import Signature, Tensors
 Body: TypeAlias = tuple[bytes, int | None]
 """An HTTP body, and the length of its JSON if binary data follows that."""
 
+JSON_DEPTH = 64
+
 Message_contra = TypeVar("Message_contra", contravariant=True)
 Answer_co = TypeVar("Answer_co", covariant=True)
 
@@ -23,6 +25,7 @@ class Contract(msgspec.Struct, frozen=True):
     runtime: str
     batching: bool
     max_elements: int
+    max_json_depth: int = JSON_DEPTH
 
 
 class OtherSignature(Exception):

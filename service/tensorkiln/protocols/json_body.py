@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ import numpy as np
 import simdjson
 
 from tensorkiln.errors import InvalidRequest
+from tensorkiln.protocols.codec import JSON_DEPTH
 from tensorkiln.protocols.json_tensors import wide_dtype
 from tensorkiln.protocols.ports import Ports
 from tensorkiln.tensors import Array, Shape
@@ -21,15 +23,17 @@ Document = TypeVar("Document")
 # From here on, making a Python object of every number is most of a request's cost.
 _BULK_BYTES = 4096
 NEGATIVE_ZERO = re.compile(rb"-0[^.\deE]")
+_TOKEN = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*:)?|[][{}]')
+_NOT_STRUCTURE = b"0123456789+-.,eE \t\r\n"
 _BUFFER_TYPES: dict[str, Any] = {"f": "d", "i": "i", "u": "u"}
 
 
 class Bulk:
     """A large body, whose numbers go straight into arrays. It raises at whatever is unusual."""
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes, max_depth: int) -> None:
         self.root: Any = simdjson.Parser().parse(text)
-        self._text = text
+        self._text, self._max_depth = text, max_depth
         self._lists = 0
         self._has_zero = False
 
@@ -44,11 +48,12 @@ class Bulk:
             if isinstance(value, simdjson.Array | simdjson.Object):
                 self._lists += _occurrences(text := members[key].mini, "[")
                 values[key] = json.loads(text)
+                # At most three levels lie around it.
+                _check_structure(text, self._max_depth - 3)
         return values
 
     def keys(self, members: Any) -> list[str]:
         keys = list(members.keys())
-        # Of a repeated key simdjson finds the first, and the other parsers the last.
         if len(set(keys)) != len(keys):
             raise ValueError
         return keys
@@ -88,6 +93,7 @@ class JsonBody(Generic[Document]):
         self._kind, self._form, self._ports, self._in_bulk = kind, form, ports, in_bulk
         self._decode = msgspec.json.Decoder(kind).decode
         self._short = min(_BULK_BYTES, ports.contract.max_elements)
+        self._max_depth = ports.contract.max_json_depth
 
     def parse(self, text: bytes) -> Document:
         if len(text) > self._short and (document := self._parse_long(text)) is not None:
@@ -95,10 +101,13 @@ class JsonBody(Generic[Document]):
         # The quick parsers read -0 as the integer 0, which has no sign.
         if not NEGATIVE_ZERO.search(text):
             try:
-                return self._decode(text)
+                document = self._decode(text)
+                if not _is_surely_sound(text, self._max_depth):
+                    _check_structure(text, self._max_depth)
+                return document
             except (ValueError, RecursionError):
                 pass
-        return parse_anything(text, self._kind, self._form)
+        return parse_anything(text, self._kind, self._form, max_depth=self._max_depth)
 
     def _parse_long(self, text: bytes) -> Document | None:
         """Gives up on whatever is unusual, faults included."""
@@ -108,7 +117,7 @@ class JsonBody(Generic[Document]):
         if self._in_bulk is None:
             return None
         try:
-            bulk = Bulk(text)
+            bulk = Bulk(text, self._max_depth)
             document = self._in_bulk(bulk)
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError):
             return None
@@ -116,20 +125,65 @@ class JsonBody(Generic[Document]):
 
 
 def parse_anything(
-    text: bytes, kind: type[Document], form: str, what: str = "the body"
+    text: bytes,
+    kind: type[Document],
+    form: str,
+    what: str = "the body",
+    max_depth: int = JSON_DEPTH,
 ) -> Document:
     """Takes NaN, Infinity, -0, UTF-16 and a byte-order mark, and explains every fault."""
     try:
         document = json.loads(text, parse_float=_finite, parse_int=_signed)
     except RecursionError:
-        raise InvalidRequest(f"{what} is nested too deeply. Expected {form}") from None
+        raise InvalidRequest(f"{what} is not valid: {_too_deep(max_depth)}") from None
     except ValueError as error:
         raise InvalidRequest(f"{what} is not JSON: {error}. Expected {form}") from None
     try:
+        as_utf8 = text.decode(json.detect_encoding(text), "replace").encode()
+        _check_structure(as_utf8, max_depth)
         # Lax, so that 2.0 is a size. A tensor's values are not touched by that.
         return msgspec.convert(document, kind, strict=False)
     except ValueError as error:
         raise InvalidRequest(f"{what} is not valid: {str(error)[:300]}. Expected {form}") from None
+
+
+def _check_structure(text: bytes, max_depth: int) -> None:
+    """For text that has been parsed. Parsers keep one value of a repeated key, and say nothing."""
+    depth = 0
+    objects: list[set[str]] = []
+    for token in _TOKEN.finditer(text):
+        if token[2]:
+            key = json.loads(token[1]) if b"\\" in token[1] else token[1][1:-1].decode()
+            if key in objects[-1]:
+                raise ValueError(f"the key {key[:100]!r} is given twice in one object")
+            objects[-1].add(key)
+        elif not token[1]:
+            depth += 1 if token[0] in b"[{" else -1
+            if depth > max_depth:
+                raise _too_deep(max_depth)
+            if token[0] == b"{":
+                objects.append(set())
+            elif token[0] == b"}":
+                objects.pop()
+
+
+def _is_surely_sound(text: bytes, max_depth: int) -> bool:
+    """Without their numbers most requests are alike. Keys that differ then did so before, too."""
+    short = len(text) <= _BULK_BYTES and b"\\" not in text
+    return short and _is_sound(text.translate(None, _NOT_STRUCTURE), max_depth)
+
+
+@lru_cache(256)
+def _is_sound(outline: bytes, max_depth: int) -> bool:
+    try:
+        _check_structure(outline, max_depth)
+    except ValueError:
+        return False
+    return True
+
+
+def _too_deep(max_depth: int) -> ValueError:
+    return ValueError(f"it is nested too deeply, over the {max_depth} levels of --max-json-depth")
 
 
 def _occurrences(text: bytes, character: str) -> int:

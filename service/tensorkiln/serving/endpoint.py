@@ -72,6 +72,7 @@ class Endpoint:
             batcher.info.runtime,
             batcher.info.batching,
             commons.settings.max_elements,
+            commons.settings.max_json_depth,
         )
         self.converter = Converter(self.contract, commons.helpers)
         self.takes_strings = any(spec.datatype == "BYTES" for spec in self.signature.inputs)
