@@ -10,6 +10,8 @@ import h2.events
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from tensorkiln.tensors import DATATYPES
+
 SERVICE = "/inference.GRPCInferenceService/"
 
 
@@ -21,8 +23,8 @@ def grpc_address(server):
     return f"127.0.0.1:{grpc_port(server)}"
 
 
-def infer_request(name, x):
-    tensor = {"name": "x", "datatype": "FP32", "shape": x.shape}
+def infer_request(name, x, input_name="x"):
+    tensor = {"name": input_name, "datatype": DATATYPES[x.dtype], "shape": x.shape}
     return service_pb2.ModelInferRequest(
         model_name=name, inputs=[tensor], raw_input_contents=[x.tobytes()]
     )

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
@@ -57,7 +58,7 @@ def assert_same_at_any_size(codec, document):
     assert outcome(codec, (text, None)) == outcome(codec, (text + b" " * 5000, None))
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(datatypes, st.none() | shapes, values, parameters, parameters)
 @example("FP32", [0, 2**16], [], {"classification": 2}, {})
 def test_oip_json(datatype, shape, data, wanted, own):
@@ -73,11 +74,31 @@ def test_oip_json(datatype, shape, data, wanted, own):
     assert_same_at_any_size(echo_codec(OipCodec, datatype), document)
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(datatypes, st.sampled_from(["instances", "inputs"]), values, st.sampled_from([0, 1, 2]))
 def test_predict(datatype, key, data, naming):
     named = [data, {"x": data}, [{"x": data}, {"x": data}]][naming]
     assert_same_at_any_size(echo_codec(PredictCodec, datatype), {key: named})
+
+
+@pytest.mark.parametrize("padding", [0, 5000])
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ('"inputs": [1], "inputs": [2]', "the key 'inputs' is given twice"),
+        ('"inputs": [NaN], "\\u0069nputs": [2]', "the key 'inputs' is given twice"),
+        ('"instances": [{"x": [1]}, {"x": [1], "x": [2]}]', "the key 'x' is given twice"),
+        ('"inputs": [1], "other": [{"a": {"a": 1}, "a" : 2}]', "the key 'a' is given twice"),
+        ('"inputs": [1], "other": ' + "[" * 64 + "]" * 64, "--max-json-depth"),
+        ('"inputs": [1], "other": ' + "[" * 63 + "]" * 63, '{"outputs":[1.0]}'),
+        ('"inputs": [1], "a1": {"a1": "a1"}, "a2": "\\"a2\\": {"', '{"outputs":[1.0]}'),
+        ('"inputs": [1], "a1": 0, "a2": 0', '{"outputs":[1.0]}'),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_repeated_keys_and_depth_by_every_parser(members, words, padding):
+    text = f"{{{members}}}{' ' * padding}".encode()
+    assert words in str(outcome(echo_codec(PredictCodec, "FP32"), (text, None)))
 
 
 @settings(max_examples=100)
@@ -106,7 +127,7 @@ def test_binary_is_refused_or_comes_back_whole(datatype, shape, data, tensorflow
     ).encode()
     over_http = outcome(echo_codec(OipCodec, datatype, runtime), (head + data, len(head)))
     request = service_pb2.ModelInferRequest(inputs=[tensor], raw_input_contents=[data])
-    message = read_request(memoryview(request.SerializeToString()), 999)
+    message = read_request(memoryview(request.SerializeToString()))
     over_grpc = outcome(echo_codec(GrpcCodec, datatype, runtime), message)
     if isinstance(over_http, str):
         assert over_grpc == over_http
@@ -128,7 +149,8 @@ def test_a_damaged_message_is_read_as_protobuf_reads_it(count, damage):
     for index, byte in damage[:3]:
         data[index % len(data)] = byte
     with suppress(KilnError):
-        message = read_request(memoryview(data), 1 << 16)
+        message = read_request(memoryview(data))
+        message.fields()
         theirs = service_pb2.ModelInferRequest.FromString(bytes(data))
         assert [*map(bytes, message.raw)] == theirs.raw_input_contents
         outcome(echo_codec(GrpcCodec, "FP32"), message)

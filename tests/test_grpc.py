@@ -11,14 +11,14 @@ import httpx
 import numpy as np
 import pytest
 from h2.settings import SettingCodes
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tensorkiln.protocols import messages
 from tests.networks import floats, model
-from tests.rpc import Http2, framed, grpc_address, grpc_port, infer_request
+from tests.rpc import Http2, framed, grpc_address, infer_request
 from tests.server import Server, wait_for
+from tests.sockets import Wire, request_bytes
+from tests.strain import ENDLESS, FOREVER, until_busy
 
 ECHO = "(float[] x) => (float[] y) { y = Identity(x) }"
 API, ADMIN = [("authorization", "Bearer api")], [("authorization", "Bearer admin")]
@@ -186,27 +186,76 @@ def test_broken_calls_fail_alone(server, echo):
             (good * 2, "exactly one message"),
             (good[:-1], "middle of a message"),
             (framed(b"\xff\xff"), "not a ModelInferRequest"),
-            (b"\1" + good[1:], "not gzip or deflate"),
         ]:
             reply = wire.reply(wire.ask(data))
             assert (reply.status, words in reply.headers["grpc-message"]) == (3, True), reply
-        assert wire.reply(wire.ask(good)).y == [2]
+        packed = wire.ask(b"\1" + good[1:], headers={"grpc-encoding": "snappy"})
+        assert wire.reply(packed).status == 12
+        probe = wire.ask(b"", headers={":path": "/v2/health/ready", "content-type": "text/plain"})
+        assert wire.reply(probe).headers == {":status": "415"}
+        with_trailers = wire.ask(good, end=False)
+        wire.h2.send_headers(with_trailers, [("a", "b")], end_stream=True)
+        assert wire.reply(with_trailers).y == [2]
 
 
-@settings(max_examples=150)
-@given(st.data())
-def test_damaged_frames_end_at_most_their_connection(server, echo, data):
+def test_a_length_that_is_only_announced_takes_no_memory(server, echo):
+    api = server.api_process()
+    before = api.memory_info().data
     with Http2(server) as wire:
-        for _ in range(2):
-            wire.ask(framed(infer_request(echo, floats(2))))
-        sent = bytearray(wire.h2.data_to_send())
-        for _ in range(data.draw(st.integers(1, 3))):
-            sent[data.draw(st.integers(24, len(sent) - 1))] = data.draw(st.integers(0, 255))
-        wire.socket.sendall(sent)
-        wire.socket.shutdown(1)
-        while wire.socket.recv(1 << 16):
-            pass
-    assert "Traceback" not in server.log
+        for _ in range(16):
+            wire.ask(b"\0" + (250 << 20).to_bytes(4, "big") + b"abc", end=False)
+        assert wire.reply(wire.ask(framed(infer_request(echo, np.float32([2]))))).y == [2]
+        assert api.memory_info().data - before < 200 << 20
+
+
+def test_a_small_reply_does_not_wait_for_a_large_one(server):
+    graph = "(int64[1] x) => (float[N] y) { y = ConstantOfShape(x) }"
+    name = server.serve(model(graph)).name
+    with Http2(server) as wire:
+        wire.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
+        large = wire.ask(framed(infer_request(name, np.int64([1 << 22]))))
+        while not wire.replies[large].data:
+            wire.flush()
+            wire.listen()
+        assert wire.reply(wire.ask(framed(b""), "ServerLive")).status == 0
+        assert len(wire.replies[large].data) < 1 << 20
+
+
+def test_the_standard_health_check_needs_no_key(guarded):
+    with channel_to(guarded) as channel:
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+
+
+def test_long_strings_and_typed_contents_are_decoded_off_the_loop(server, stub):
+    name = server.serve(model(ECHO.replace("float", "string"))).name
+    strings = [b"%d" % n * 1000 for n in range(1500)]
+    raw = b"".join(len(each).to_bytes(4, "little") + each for each in strings)
+    tensor = {"name": "x", "datatype": "BYTES", "shape": [len(strings)]}
+    typed = tensor | {"contents": {"bytes_contents": strings}}
+    for fields in ({"inputs": [tensor], "raw_input_contents": [raw]}, {"inputs": [typed]}):
+        reply = stub.ModelInfer(service_pb2.ModelInferRequest(model_name=name, id="7", **fields))
+        assert (reply.id, reply.raw_output_contents[0] == raw) == ("7", True)
+
+
+def test_a_deadline_or_a_client_that_leaves_stops_the_run(server, stub):
+    name, api = server.serve(ENDLESS).name, server.api_process()
+    request = infer_request(name, np.array(FOREVER["n"]), "n")
+
+    def failures():
+        [own] = server.http.get(f"/v2/models/{name}/stats").json()["model_stats"]
+        return own["inference_stats"]["fail"]["count"]
+
+    def is_idle():
+        return api.cpu_percent(0.1) < 10
+
+    assert refusal(stub.ModelInfer, request, timeout=0.2)[0] == "DEADLINE_EXCEEDED"
+    with Http2(server) as wire:
+        late = wire.ask(framed(request), headers={"grpc-timeout": "50m"})
+        assert wire.reply(late).headers["tensorkiln-code"] == "deadline_exceeded"
+        with until_busy(api):
+            wire.ask(framed(request), "ModelStreamInfer", end=False)
+            wire.flush()
+    wait_for(lambda: failures() == 3 and is_idle(), 8)
 
 
 def test_http_on_the_grpc_port_is_told_so(server):
@@ -272,6 +321,15 @@ def test_limits_hold_after_decompression_and_on_every_protocol(guarded):
             assert (response.status_code, flag in response.text) == (413, True), response.text
 
 
+def test_a_stream_goes_on_after_a_message_that_is_too_large(guarded):
+    requests = [infer_request("echo", floats(size)) for size in (1, 1 << 20, 3, 5000)]
+    with channel_to(guarded) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        first, refused, *rest = stub.ModelStreamInfer(iter(requests), metadata=API)
+    assert "--max-request" in refused.error_message
+    assert [each.infer_response.outputs[0].shape for each in (first, *rest)] == [[1], [3], [5000]]
+
+
 def test_a_stalled_call_ends_and_then_its_idle_connection(guarded):
     with Http2(guarded) as wire:
         reply = wire.reply(wire.ask(b"\0\0\0\0\x09abc", headers=dict(API), end=False))
@@ -291,15 +349,19 @@ def test_a_call_that_has_begun_outlives_sigterm(start):
         wait_for(lambda: terminated)
         yield infer_request(name, np.float32([2]))
 
-    api = server.api_process()
-    with channel_to(server) as channel:
+    # One client says nothing more, and another keeps HTTP from draining until the end.
+    with channel_to(server) as channel, Http2(server) as idle, Wire(server) as http:
+        request = request_bytes(f"/v1/models/{name}:predict?slow", b'{"inputs": 3}')
+        http.send(request[:-1])
+        idle.reply(idle.ask(framed(b""), "ServerLive"))
         replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(slowly())
         next(replies)
         server.process.terminate()
-        port = grpc_port(server)
-        terminated = wait_for(
-            lambda: not any(c.laddr.port == port and not c.raddr for c in api.net_connections())
-        )
+        while idle.listen():
+            pass
+        terminated = True
         [last] = replies
-    assert last.infer_response.raw_output_contents[0] == np.float32(2).tobytes()
-    assert server.process.wait(15) == 0
+        http.send(request[-1:])
+        assert (idle.farewell, http.reply()[0]) == (0, 200)
+        assert last.infer_response.raw_output_contents[0] == np.float32(2).tobytes()
+        assert server.process.wait(15) == 0

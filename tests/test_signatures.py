@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.client import Client
 from tests.tensorflow_models import saved_model
 
 
@@ -32,6 +33,8 @@ def test_every_signature_that_can_be_served_is_and_the_others_say_why(server, tm
     assert infer("shift", "z")["outputs"][0]["data"] == [5]
     assert "cannot carry" in infer("complex", "x")["error"]
     assert "'serving_default', 'shift'" in infer("other", "x")["error"]
+    with Client(server.url) as client:
+        assert client.infer(served.name, [2], signature="shift")["sum"] == [5]
     body = {"signature_name": "shift", "instances": [2]}
     path = f"/v1/models/{served.name}"
     assert server.http.post(f"{path}:predict", json=body).json() == {"predictions": [5]}

@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import pytest
 
+from tensorkiln.client import Client
 from tensorkiln.protocols.codec import Contract
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec
 from tensorkiln.tensors import Signature, TensorSpec
@@ -153,9 +154,13 @@ def test_versions_labels_status_and_metadata(server):
     assert server.upload(b"not a model", name).status_code == 422
     server.http.put(f"/v2/models/{name}/aliases/stable", json={"weights": {"1": 1}})
     path = f"/v1/models/{name}"
-    for where, y in [("", 9), ("/versions/1", 6), ("/versions/002", 9), ("/labels/stable", 6)]:
-        response = server.http.post(f"{path}{where}:predict", json={"instances": [[3, 3]]})
-        assert response.json() == {"predictions": [[y, y]]}
+    routes = {"": 2, "/versions/1": 1, "/versions/002": 2, "/labels/stable": 1}
+    for where, version in routes.items():
+        for query in ("", "?slow"):
+            url = f"{path}{where}:predict{query}"
+            response = server.http.post(url, json={"instances": [[3, 3]]})
+            assert response.json() == {"predictions": [[3 + 3 * version] * 2]}
+            assert response.headers["tensorkiln-version"] == str(version)
 
     def states(where):
         found = server.http.get(path + where).json()["model_version_status"]
@@ -245,3 +250,5 @@ def test_bytes_that_are_not_text_reach_tensorflow_and_come_back(server, tmp_path
     response = curl(server, f"{served.name}:predict", json.dumps({"instances": [b64(png)]}))
     assert response.json() == {"predictions": [b64(inverse)]}
     assert served.post({"image_bytes": np.array([png], object)}).content.endswith(inverse)
+    with Client(server.url) as client:
+        assert client.infer(served.name, [png])["png"].tolist() == [inverse]

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import secrets
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -49,6 +50,7 @@ def _require_local_program(headers: dict[bytes, bytes]) -> None:
         raise Forbidden(f"a forwarded request is refused: {_SET_A_KEY}")
 
 
+@lru_cache(16)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -10,11 +10,11 @@ from tensorkiln.api.bodies import chunks_of
 from tensorkiln.api.context import Services
 from tensorkiln.api.visits import note
 from tensorkiln.errors import DeadlineExceeded, InvalidRequest
+from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import Body, Codec
-from tensorkiln.protocols.oip import HEADER_LENGTH
 from tensorkiln.serving.converter import ON_LOOP_BYTES
 from tensorkiln.serving.endpoint import Answer, Endpoint, Message
-from tensorkiln.serving.registry import Route
+from tensorkiln.serving.routes import Route
 
 
 async def answer(
@@ -26,13 +26,13 @@ async def answer(
 ) -> Answer:
     """Answer a message of `size` bytes. Cancelling the task gives the request up."""
     came = monotonic()
-    return await _ask(await _resolve(services, route), kind, message, size, came)
+    return await _ask(await _resolve(services, route, size), kind, message, size, came)
 
 
 async def answer_http(
     services: Services, route: Route, kind: type[Codec[Body, Body]], request: Request
-) -> Body:
-    """Read the body and answer it, unless the client leaves first."""
+) -> tuple[Body, int]:
+    """Read the body and answer it, unless the client leaves first. Also gives the version."""
     given = request.headers.get(HEADER_LENGTH)
     if given is not None and not (given.isascii() and given.isdigit() and len(given) < 19):
         raise InvalidRequest(f"{HEADER_LENGTH} must be a number of bytes, not {given[:40]!r}")
@@ -48,20 +48,23 @@ async def answer_http(
         await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not answering.done():
             raise ClientDisconnect
-        return answering.result()
+        return answering.result(), endpoint.number
     finally:
         answering.cancel()
         leaving.cancel()
 
 
-async def _resolve(services: Services, route: Route) -> Endpoint:
+async def _resolve(services: Services, route: Route, held: int = 0) -> Endpoint:
+    """`held` is the bytes of a request that has arrived already."""
     endpoint, seconds = services.registry.warm(route), services.settings.request_timeout
     if endpoint is None:
+        services.traffic.room.check(held)
         # The load goes on without this request, and how it ends is then nobody's concern.
         loading = asyncio.create_task(services.registry.resolve(route))
         loading.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
-            endpoint = await asyncio.wait_for(asyncio.shield(loading), seconds)
+            with services.traffic.room.holding(held):
+                endpoint = await asyncio.wait_for(asyncio.shield(loading), seconds)
         except TimeoutError:
             raise DeadlineExceeded(
                 f"model {route[0]!r} was still loading at the deadline of {seconds:g} s"

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 
 from tensorkiln.errors import InvalidRequest
 
-_WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+CODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+"""Each with the window bits by which zlib knows it."""
 _OFFER = re.compile(r"([\w*-]+)\s*(?:;\s*q=([01](?:\.\d*)?))?")
 _BLOCK = 1 << 20
 
@@ -23,16 +24,16 @@ def reply_coding(accept_encoding: str) -> str | None:
     best = [name for name, weight in weights.items() if weight == most]
     if not most or (len(best) > 1 and weights.get("identity", 1)):
         return None
-    return next((name for name in best if name in _WINDOWS), None)
+    return next((name for name in best if name in CODINGS), None)
 
 
 def compress(body: bytes, coding: str) -> bytes:
-    return zlib.compress(body, zlib.Z_BEST_SPEED, _WINDOWS[coding])
+    return zlib.compress(body, zlib.Z_BEST_SPEED, CODINGS[coding])
 
 
 async def expanded(chunks: AsyncIterator[bytes | memoryview], coding: str) -> AsyncIterator[bytes]:
     """A block at a time, so that the reader can stop at its limit."""
-    window = _WINDOWS.get(coding.removeprefix("x-"))
+    window = CODINGS.get(coding.removeprefix("x-"))
     if window is None:
         raise InvalidRequest(f"Content-Encoding {coding[:40]!r} is not gzip or deflate")
     stream = zlib.decompressobj(window)

@@ -9,7 +9,8 @@ from fastapi.security import HTTPBearer
 from tensorkiln.api.access import Gate, Role
 from tensorkiln.api.visits import Observer
 from tensorkiln.serving.engines.watchdog import Watchdog
-from tensorkiln.serving.registry import Registry, Route, route_of
+from tensorkiln.serving.registry import Registry
+from tensorkiln.serving.routes import Route, route_of
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store

@@ -15,15 +15,16 @@ from tensorkiln.api import heads
 from tensorkiln.api.compression import compress
 from tensorkiln.api.connection import ACTIVE, Connection
 from tensorkiln.api.failures import failure, on_the_wire
+from tensorkiln.api.replies import VERSION
 from tensorkiln.api.visits import Visit
 from tensorkiln.errors import Overloaded
+from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import Body
-from tensorkiln.protocols.oip import HEADER_LENGTH
 from tensorkiln.serving.call import Call
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.endpoint import Endpoint
 
-_OK = STATUS_LINE[200] + b"content-length: %d\r\ncontent-type: "
+_OK = STATUS_LINE[200] + VERSION.encode() + b": %d\r\ncontent-length: %d\r\ncontent-type: "
 _JSON_HEAD = _OK + b"application/json\r\n"
 _BINARY_HEAD = _OK + b"application/octet-stream\r\n" + HEADER_LENGTH.encode() + b": %d\r\n"
 _JSON_REPLY = _JSON_HEAD + b"\r\n%s"
@@ -61,6 +62,7 @@ class FastLane(Connection):
         self._turn = cast(RequestResponseCycle, _Turn())
         self.cycle = self._turn
         self._head: heads.Head
+        self._version = 0
         self._exchange: _Exchange | None = None
         self._call: Call | None = None
 
@@ -76,7 +78,7 @@ class FastLane(Connection):
         if not head or not (endpoint := self._warm(head.route)):
             super().data_received(data)
             return
-        self.cycle, self._head = self._turn, head
+        self.cycle, self._head, self._version = self._turn, head, endpoint.number
         self._turn.response_complete = False
         if not head.bare or len(body) != head.length:
             self._begin(head, endpoint, body)
@@ -168,9 +170,9 @@ class FastLane(Connection):
         if len(body) > _COPY_BYTES:
             self._reply(answer)
         elif json_length is None:
-            transport.write(_JSON_REPLY % (len(body), body))
+            transport.write(_JSON_REPLY % (self._version, len(body), body))
         else:
-            transport.write(_BINARY_REPLY % (len(body), json_length, body))
+            transport.write(_BINARY_REPLY % (self._version, len(body), json_length, body))
 
     def _reply(self, answer: Body | Exception) -> None:
         turn, transport, exchange = self._turn, self.transport, self._exchange
@@ -187,8 +189,8 @@ class FastLane(Connection):
             status, (head, body) = response.status_code, on_the_wire(response)
         else:
             status, (body, json_length) = 200, answer
-            size = len(body)
-            head = _JSON_HEAD % size if json_length is None else _BINARY_HEAD % (size, json_length)
+            both = self._version, len(body)
+            head = _JSON_HEAD % both if json_length is None else _BINARY_HEAD % (*both, json_length)
             if self._head.coding:
                 head += b"content-encoding: %s\r\n" % self._head.coding.encode()
         if visit and (endpoint := exchange.endpoint if exchange else self._warm(self._head.route)):

@@ -10,10 +10,10 @@ from tensorkiln.api.context import Services
 from tensorkiln.api.fastroutes import FAST_ROUTES
 from tensorkiln.api.prefix import without
 from tensorkiln.errors import KilnError
+from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import Body, Codec
-from tensorkiln.protocols.oip import HEADER_LENGTH
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
-from tensorkiln.serving.registry import Route, route_of
+from tensorkiln.serving.routes import Route, route_of
 
 _HEADER_LENGTH = HEADER_LENGTH.encode()
 _NOT_PLAIN = {b"expect", b"transfer-encoding", b"content-encoding", b"upgrade"}

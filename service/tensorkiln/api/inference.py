@@ -37,9 +37,13 @@ async def server_metadata() -> dict[str, object]:
     return {"name": "tensorkiln", "version": __version__, "extensions": EXTENSIONS}
 
 
-async def model_metadata(route: ModelRoute, services: Shared) -> dict[str, object]:
-    """The inputs and outputs of the version that would answer."""
+async def model_metadata(
+    route: ModelRoute, services: Shared, signature: str | None = None
+) -> dict[str, object]:
+    """The inputs and outputs of the version that would answer, or of one of its signatures."""
     endpoint = await services.registry.describe(route)
+    if signature and signature != endpoint.contract.signature_name:
+        endpoint = endpoint.signatures.other(signature)
     routing = await services.registry.routing(endpoint.name)
     numbers = routing.ready if route[1] is None else sorted(routing.targets(route[1]))
     return {

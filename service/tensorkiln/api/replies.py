@@ -8,16 +8,19 @@ from fastapi import Request, Response
 from tensorkiln.api.answering import answer_http
 from tensorkiln.api.compression import compress, reply_coding
 from tensorkiln.api.context import Services
+from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import Body, Codec
-from tensorkiln.protocols.oip import HEADER_LENGTH
-from tensorkiln.serving.registry import Route
+from tensorkiln.serving.routes import Route
+
+VERSION = "tensorkiln-version"
+"""The header that names the version which answered. Not every body has a place for it."""
 
 
 async def reply(
     services: Services, route: Route, kind: type[Codec[Body, Body]], request: Request
 ) -> Response:
-    content, json_length = await answer_http(services, route, kind, request)
-    headers = {}
+    (content, json_length), version = await answer_http(services, route, kind, request)
+    headers = {VERSION: str(version)}
     if coding := reply_coding(request.headers.get("accept-encoding", "")):
         content = await asyncio.to_thread(compress, content, coding)
         headers["content-encoding"] = coding

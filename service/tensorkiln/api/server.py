@@ -85,8 +85,8 @@ def create_app(
                 starting,
                 loader.watchdog,
             )
-            async with serving_grpc(services, grpc_listener, DRAIN_SECONDS):
-                yield {"services": services, "metrics": figures}
+            async with serving_grpc(services, grpc_listener, DRAIN_SECONDS) as leave_grpc:
+                yield {"services": services, "metrics": figures, "leave_grpc": leave_grpc}
         for task in tasks:
             task.cancel()
 
@@ -124,6 +124,13 @@ async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
         del starting[0]
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # The lifespan ends only once HTTP has drained, and both are to drain side by side.
+        self.lifespan.state["leave_grpc"]()
+        await super().shutdown(sockets)
+
+
 def run_api(
     settings: Settings,
     starting: list[tuple[str, int]],
@@ -153,4 +160,4 @@ def run_api(
     # Or `dup` would make the socket block for all processes, and hang a sibling in `accept`.
     listener.setblocking(False)
     copies = [listener.dup() for _ in range(_ACCEPTS_PER_TICK - 1)]
-    uvicorn.Server(config).run([listener, *copies])
+    _Server(config).run([listener, *copies])

@@ -10,7 +10,7 @@ from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec, RegressCodec
 from tensorkiln.protocols.tfserving.metadata import model_metadata, version_status
 from tensorkiln.protocols.tfserving.predict import PredictCodec
-from tensorkiln.serving.registry import Route, route_of
+from tensorkiln.serving.routes import Route, route_of
 
 router = APIRouter(tags=["tensorflow serving"], dependencies=needs("api"))
 

@@ -43,6 +43,8 @@ async def config(route: ModelRoute, services: Shared) -> dict[str, Any]:
 
 
 async def index_of(services: Services, *, only_ready: bool) -> list[dict[str, str]]:
+    catalog = services.store.catalog
+    unserved = {} if only_ready else await asyncio.to_thread(catalog.unserved)
     return [
         {"name": entry.name, "version": str(entry.number), "state": "READY"}
         if entry.ready
@@ -52,8 +54,11 @@ async def index_of(services: Services, *, only_ready: bool) -> list[dict[str, st
             "state": "LOADING" if entry.state in _LOADING else "UNAVAILABLE",
             "reason": entry.reason,
         }
-        for entry in await asyncio.to_thread(services.store.catalog.index)
+        for entry in await asyncio.to_thread(catalog.index)
         if entry.ready or not only_ready
+    ] + [
+        {"name": name, "state": "UNAVAILABLE", "reason": "; ".join(notes)}
+        for name, notes in unserved.items()
     ]
 
 

@@ -26,7 +26,7 @@ _MODEL = re.compile(r".*(/v[12]/models)/[^/:]+")
 _REFERENCE = re.compile(r"/(version|label)s/[^/:]+")
 _INFERENCE = ("/infer", ":predict", "Infer")
 # Probes and scrapes come for ever, and would drown the rest.
-_ROUTINE = ("/v2/health/live", "/v2/health/ready", "/metrics")
+_ROUTINE = ("/health/live", "/health/ready", "/metrics", "/ServerLive", "/ServerReady", "/Check")
 _LONGEST_PATH = 512
 
 # OpenTelemetry's names for the fields of a line.
@@ -76,9 +76,11 @@ class Visit:
             "path": path[:_LONGEST_PATH],
             "inference": path.endswith(_INFERENCE),
         }
-        self._logged = observer.access_log and not path.endswith(_ROUTINE)
+        # A model may have one of those names.
+        routine = path.endswith(_ROUTINE) and "/models/" not in path
+        self._logged = observer.access_log and not routine
         self._span = None
-        if observer.tracer and not path.endswith(_ROUTINE):
+        if observer.tracer and not routine:
             parent = propagate.extract(carrier)
             self._span = observer.tracer.start_span(method, parent, SpanKind.SERVER)
             self.fields["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"

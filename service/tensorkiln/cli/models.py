@@ -85,6 +85,9 @@ def list_models(flags: Namespace) -> None:
             ("NAME", "VERSION", "STATE", "FORMAT", "ENGINE", "SIZE", "ALIASES", "UPLOADED"),
             [_row(model, version) for model in models for version in model["versions"]],
         )
+        for model in models:
+            for note in model["notes"]:
+                output.say(f"{model['name']}: {note}")
 
 
 def _row(model: Model, version: Status) -> list[object]:

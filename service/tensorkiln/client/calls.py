@@ -28,7 +28,7 @@ from tensorkiln.client.failures import TimedOut, error_of
 from tensorkiln.client.packing import PathLike, Samples, Source, pack
 from tensorkiln.client.progress import UPLOADING, Progress, Watcher, watcher_for
 from tensorkiln.client.session import Session, Steps
-from tensorkiln.errors import InvalidRequest, InvalidTensor, NotFound
+from tensorkiln.errors import InvalidRequest, NotFound
 from tensorkiln.tensors import Array
 
 Version: TypeAlias = int | str
@@ -103,12 +103,8 @@ def infer(
     """Run a model. Arrays go as they are; lists and an unnamed input cost one more request."""
     named: Any = inputs
     if not tensors.is_typed(inputs):
-        if signature is not None:
-            raise InvalidTensor(
-                "the metadata describes only the served signature, so give another's inputs as "
-                "named arrays"
-            )
-        named = tensors.fit(inputs, (yield from metadata(session, name, version)))
+        ports = yield from metadata(session, name, version, signature=signature)
+        named = tensors.fit(inputs, ports)
     microseconds = None if deadline is None else max(1, round(1e6 * deadline))
     parameters = {"signature": signature, "timeout": microseconds, "priority": priority}
     body = tensors.encode(
@@ -129,9 +125,11 @@ def status(session: Session, name: str, version: Version | None = None) -> Steps
     return session.document("GET", f"{_path(name, version)}/status")
 
 
-def metadata(session: Session, name: str, version: Version | None = None) -> Steps[Metadata]:
-    """The inputs and outputs of the version that would answer."""
-    return session.document("GET", _path(name, version))
+def metadata(
+    session: Session, name: str, version: Version | None = None, *, signature: str | None = None
+) -> Steps[Metadata]:
+    """The inputs and outputs of the version that would answer, or of one of its signatures."""
+    return session.document("GET", _path(name, version), {"signature": signature})
 
 
 def example(session: Session, name: str, version: Version | None = None) -> Steps[dict[str, Array]]:

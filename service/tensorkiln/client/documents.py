@@ -106,6 +106,7 @@ class Model(TypedDict):
     aliases: dict[str, Alias]
     source: Literal["api", "folder"]
     unloaded: bool
+    notes: list[str]
 
 
 class Port(TypedDict):

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from tensorkiln.client.bodies import Body, File, Piece
 from tensorkiln.errors import InvalidRequest
+from tensorkiln.protocols.binary_tensors import to_bytes
 from tensorkiln.tensors import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -91,5 +92,10 @@ def npz_of(arrays: Mapping[str, ArrayLike]) -> bytes:
 
 def storable(array: Array) -> Array:
     """NumPy's files hold neither objects, without pickle, nor bfloat16."""
+    if array.dtype.kind == "O" and bytes in map(type, array.flat):
+        strings = [to_bytes(each) for each in array.flat]
+        if any(each.endswith(b"\0") for each in strings):
+            raise InvalidRequest("NumPy's files cannot hold a string that ends in a zero byte")
+        return np.array(strings).reshape(array.shape)
     stand_ins: dict[str, Any] = {"O": np.str_, "V": np.float32}
     return array.astype(stand_ins.get(array.dtype.kind, array.dtype), copy=False)

@@ -62,10 +62,8 @@ class Session:
     ) -> Steps[httpx.Response]:
         """A failure is retried only if the request was not acted on, or may be acted on twice."""
         url = self._locate(path)
-        if query:
-            url = url.copy_with(
-                params={n: value for n, value in query.items() if value is not None}
-            )
+        if given := {name: value for name, value in (query or {}).items() if value is not None}:
+            url = url.copy_with(params=given)
         body = body or Body([])
         headers = self._headers | body.headers
         request = httpx.Request(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -12,12 +13,11 @@ import orjson
 from tensorkiln.client.bodies import Body
 from tensorkiln.client.documents import Metadata
 from tensorkiln.errors import InvalidTensor, listing
-from tensorkiln.protocols.binary_tensors import from_binary, to_binary
+from tensorkiln.protocols.binary_tensors import HEADER_LENGTH, from_binary, to_binary, to_bytes
 from tensorkiln.protocols.json_tensors import TensorReader
 from tensorkiln.protocols.oip_request import Request
 from tensorkiln.tensors import DATATYPES, DTYPES, Array, Tensors
 
-_HEADER_LENGTH = "inference-header-content-length"
 _ALIGNMENT = 64
 
 
@@ -54,6 +54,8 @@ def _typed(name: str, value: Any, datatypes: dict[str, str]) -> Array:
         values = [each.item() if isinstance(each, np.generic) else each for each in nested.flat]
         if any(isinstance(each, list | tuple | np.ndarray) for each in values):
             raise ValueError("the data is ragged")
+        if datatypes[name] == "BYTES" and bytes in map(type, values):
+            return nested
         return TensorReader(datatypes[name], nested.shape).read(values)
     except (ValueError, TypeError) as error:
         raise InvalidTensor(f"input {name!r}: {error}") from None
@@ -74,17 +76,16 @@ def encode(inputs: Mapping[str, Any], outputs: Sequence[str], parameters: dict[s
     text = orjson.dumps(request)
     # The server has to copy a tensor that does not start at an aligned byte.
     text += b" " * (-len(text) % _ALIGNMENT)
-    return Body([text, *blocks], {_HEADER_LENGTH: str(len(text))})
+    return Body([text, *blocks], {HEADER_LENGTH: str(len(text))})
 
 
 def _sendable(name: str, array: Array) -> Array:
     if array.dtype.kind in "OSUT":
-        try:
-            texts = [each.decode() if isinstance(each, bytes) else each for each in array.flat]
-            "".join(texts).encode()
-        except (TypeError, UnicodeError):
-            raise InvalidTensor(f"input {name!r}: expected numbers of one type, or UTF-8") from None
-        return np.array(texts, object).reshape(array.shape)
+        with suppress(UnicodeError):
+            strings = [to_bytes(each) for each in array.flat]
+            if all(isinstance(each, bytes) for each in strings):
+                return np.array(strings, object).reshape(array.shape)
+        raise InvalidTensor(f"input {name!r}: expected numbers of one type, UTF-8 text or bytes")
     if (native := array.dtype.newbyteorder("=")) not in DATATYPES:
         raise InvalidTensor(f"input {name!r}: the protocol has no datatype for {array.dtype}")
     return array.astype(native)
@@ -92,7 +93,7 @@ def _sendable(name: str, array: Array) -> Array:
 
 def decode(response: httpx.Response) -> Outputs:
     body = memoryview(response.content)
-    position = int(response.headers.get(_HEADER_LENGTH, len(body)))
+    position = int(response.headers.get(HEADER_LENGTH, len(body)))
     # Only the standard library reads the NaN of a server that answers in JSON.
     reply = orjson.loads(body[:position]) if position < len(body) else json.loads(response.content)
     outputs = Outputs()

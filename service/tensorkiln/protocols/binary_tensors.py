@@ -8,6 +8,9 @@ import numpy as np
 
 from tensorkiln.tensors import DTYPES, Array, Shape, as_string
 
+HEADER_LENGTH = "inference-header-content-length"
+"""The header that says where an HTTP body's JSON ends, and its binary tensors begin."""
+
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 

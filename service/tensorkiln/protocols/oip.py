@@ -10,7 +10,7 @@ import simdjson
 from msgspec import UNSET
 
 from tensorkiln.errors import InvalidRequest
-from tensorkiln.protocols.binary_tensors import to_binary, to_element
+from tensorkiln.protocols.binary_tensors import HEADER_LENGTH, to_binary, to_element
 from tensorkiln.protocols.codec import Body, Contract, Decoded
 from tensorkiln.protocols.json_body import Bulk, JsonBody
 from tensorkiln.protocols.json_tensors import (
@@ -28,8 +28,6 @@ from tensorkiln.protocols.oip_request import (
 )
 from tensorkiln.protocols.ports import Ports, faulty, repeated
 from tensorkiln.tensors import DATATYPES, FREE, Shape, Tensors, TensorSpec
-
-HEADER_LENGTH = "inference-header-content-length"
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _FORM = (

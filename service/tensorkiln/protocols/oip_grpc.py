@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from tensorkiln.errors import InvalidRequest
+from tensorkiln.errors import InvalidRequest, TooLarge
 from tensorkiln.protocols.binary_tensors import to_binary, to_bytes, to_element
 from tensorkiln.protocols.codec import Contract, Decoded
 from tensorkiln.protocols.json_tensors import TensorReader
@@ -25,6 +25,9 @@ from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
 
 Struct = TypeVar("Struct", Parameters, TensorParameters)
 
+# Parsed, a value of one byte takes up to sixteen.
+_BYTES_A_VALUE = 4
+_SPARE_BYTES = 1 << 14
 _FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -47,7 +50,18 @@ class GrpcCodec:
         self._head = lru_cache(256)(self._describe)
 
     def decode(self, message: InferRequest) -> Decoded:
-        request, raw = message
+        limit = self._ports.contract.max_elements
+        if len(message.rest) > _SPARE_BYTES + _BYTES_A_VALUE * limit:
+            raise TooLarge(
+                f"typed contents may take {_BYTES_A_VALUE} bytes for each of the {limit} values "
+                "that --max-elements allows; send the tensors as raw contents"
+            )
+        decoded = self._decode(message.fields(), message.raw)
+        if message.timeout:
+            decoded.timeout = min(decoded.timeout or message.timeout, message.timeout)
+        return decoded
+
+    def _decode(self, request: Any, raw: Sequence[bytes | memoryview]) -> Decoded:
         ports, inputs = self._ports, request.inputs
         parameters = None
         if request.parameters:

@@ -9,6 +9,7 @@ import msgspec
 
 from tensorkiln.errors import DeadlineExceeded, KilnError, Overloaded, TooLarge
 from tensorkiln.protocols.codec import Codec, Decoded, OtherSignature
+from tensorkiln.protocols.oip_grpc_wire import InferRequest
 from tensorkiln.serving.batcher import Job, Result
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.counters import PENDING, PENDING_BYTES
@@ -192,9 +193,9 @@ class Call(msgspec.Struct, eq=False):
 
 
 def _text_in(message: Any, strings: bool) -> int:
-    """The bytes of a message that have to be parsed. gRPC's has been parsed already."""
-    if type(message) is not tuple:
-        return 0
+    """The bytes of a message that have to be parsed."""
+    if isinstance(message, InferRequest):
+        return len(message.rest) + (sum(map(len, message.raw)) if strings else 0)
     body, json_length = message
     return len(body) if strings or json_length is None else int(json_length)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import monotonic
 from typing import Protocol
 
@@ -29,6 +31,14 @@ class Room:
             raise Overloaded(
                 "the server holds too many bytes of requests (--max-queue-bytes); try again shortly"
             )
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self.held += size
+        try:
+            yield
+        finally:
+            self.held -= size
 
 
 class Expiring(Protocol):

@@ -16,13 +16,11 @@ from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady, 
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.endpoint import Endpoint, Signatures
 from tensorkiln.serving.engines.loader import Loader, Rebuilding
-from tensorkiln.serving.routes import Route, Split, WarmModel, route_of
+from tensorkiln.serving.routes import Route, Split, WarmModel
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store import Store, bell
 from tensorkiln.store.routing import Reference, Routing, Weights
 from tensorkiln.store.versions import Version
-
-__all__ = ["Registry", "Route", "route_of"]
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,12 @@
 import re
 import struct
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from enum import IntEnum
 from functools import lru_cache
 from urllib.parse import quote
 
-import numpy as np
-
-from tensorkiln.api.compression import expanded
+from tensorkiln.api.compression import CODINGS, expanded
 from tensorkiln.api.rpc.frames import FRAME_BYTES, Headers, header_block
 from tensorkiln.api.rpc.stream import WINDOW, Stream
 from tensorkiln.errors import InvalidRequest, KilnError, TooLarge
@@ -58,6 +57,7 @@ _FIRST = (
     ("grpc-accept-encoding", "identity,deflate,gzip"),
 )
 _FIRST_BLOCK = header_block(_FIRST)
+_NOT_GRPC_BLOCK = header_block([(":status", "415")])
 _OK_BLOCK = header_block([("grpc-status", "0")])
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -71,7 +71,9 @@ class Head:
 
     def __init__(self, headers: Headers) -> None:
         fields = dict(headers)
-        self.path = fields.get(b":path", b"").decode("latin-1")
+        self.path = fields[b":path"].decode("latin-1")
+        kind = fields.get(b"content-type", b"")
+        self.is_grpc = fields[b":method"] == b"POST" and kind.startswith(b"application/grpc")
         self.coding = fields.get(b"grpc-encoding", b"identity").decode("latin-1")
         timeout = _TIMEOUT.fullmatch(fields.get(b"grpc-timeout", b""))
         self.timeout = int(timeout[1]) * _SECONDS[timeout[2]] if timeout else None
@@ -87,25 +89,38 @@ class Call:
         self.head = head_of(stream.headers)
         self._stream, self.limit, self._room = stream, limit, room
         self._answering = False
+        self._refused = 0
+        """The bytes of a refused message, which are passed over if the call goes on."""
 
     async def receive(self, *, patient: bool = False) -> memoryview | None:
         """The next message, or None after the last. If `patient`, it may take any time to begin."""
         stream = self._stream
-        if not (prefix := b"".join(await stream.read(_PREFIX.size, patient=patient))):
+        while self._refused:
+            await self._fill(1, self._refused)
+            self._refused -= len(stream.take(self._refused))
+        if not (stream.buffer or await stream.more(_PREFIX.size, patient=patient)):
             return None
-        if len(prefix) < _PREFIX.size:
-            prefix += await self._gather(_PREFIX.size - len(prefix))
-        compressed, size = _PREFIX.unpack(prefix)
+        if len(stream.buffer) < _PREFIX.size:
+            await self._fill(_PREFIX.size, _PREFIX.size)
+        compressed, size = _PREFIX.unpack_from(stream.buffer)
+        whole = self._refused = _PREFIX.size + size
         self._check(size)
-        if stream.chunks and len(stream.chunks[0]) == size:
-            message = stream.chunks.popleft()
-        else:
-            message = await self._gather(size)
+        if size > FRAME_BYTES:
+            # A tensor lies at the end of its message. If that is aligned, it needs no copy.
+            stream.pad(-whole % 8)
+            whole = self._refused = whole + -whole % 8
+        if len(stream.buffer) < whole:
+            await self._fill(whole, whole)
+        self._refused = 0
+        message = memoryview(stream.take(whole))[whole - size :]
         return await self._expand(message) if compressed else message
 
     async def receive_only(self) -> memoryview:
-        message = await self.receive()
-        if message is None or await self._stream.read(1):
+        message, stream = await self.receive(), self._stream
+        if message is not None and not (stream.ended or stream.buffer):
+            with self._room.holding(len(message)):
+                await stream.more(1)
+        if message is None or stream.buffer:
             raise InvalidRequest("this call takes exactly one message")
         return message
 
@@ -113,14 +128,15 @@ class Call:
         if not self._answering:
             self._answering = True
             self._stream.write_headers(_FIRST_BLOCK)
-        self._room.held += len(message)
-        try:
-            # The prefix shares the first frame, and the rest is not copied for its sake.
-            await self._stream.write(_PREFIX.pack(False, len(message)) + message[:_FIRST_BYTES])
-            if len(message) > _FIRST_BYTES:
+        # The prefix shares the first frame, and the rest is not copied for its sake.
+        await self._stream.write(_PREFIX.pack(False, len(message)) + message[:_FIRST_BYTES])
+        if len(message) > _FIRST_BYTES:
+            with self._room.holding(len(message)):
                 await self._stream.write(memoryview(message)[_FIRST_BYTES:])
-        finally:
-            self._room.held -= len(message)
+
+    def turn_away(self) -> None:
+        """Every gRPC status comes with a 200, which any other client would take for success."""
+        self._stream.write_headers(_NOT_GRPC_BLOCK, last=True)
 
     def finish(self, error: KilnError | None, *more: tuple[str, str]) -> Status:
         if self._answering and not (error or more):
@@ -131,44 +147,35 @@ class Call:
         if error:
             text = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
             fields += [("grpc-message", quote(text, _UNESCAPED)), ("tensorkiln-code", error.code)]
+        if status is Status.UNAVAILABLE:
+            fields.append(("grpc-retry-pushback-ms", "1000"))
         self._stream.write_headers(header_block(fields), last=True)
         return status
 
-    async def _gather(self, size: int) -> memoryview:
-        # Its pages take no memory until they are written. It is the end that is aligned, because
-        # that is where a tensor lies, which then needs no further copy.
-        message, held = np.empty(size + -size % 8, np.uint8)[-size % 8 :].data, 0
-        try:
-            while held < size:
-                if not (pieces := await self._stream.read(size - held)):
-                    raise InvalidRequest("the call ends in the middle of a message")
-                start, held = held, self._hold(held, sum(map(len, pieces)))
-                for piece in pieces:
-                    message[start : start + len(piece)] = piece
-                    start += len(piece)
-        finally:
-            self._room.held -= held
-        return message
+    async def _fill(self, least: int, wanted: int) -> None:
+        stream = self._stream
+        while len(stream.buffer) < least:
+            self._room.check(0, mine=len(stream.buffer))
+            if not await stream.more(wanted):
+                raise InvalidRequest("the call ends in the middle of a message")
 
     async def _expand(self, compressed: memoryview) -> memoryview:
+        if (coding := self.head.coding) not in CODINGS:
+            raise Unimplemented(f"the grpc-encoding {coding[:40]!r} is not gzip or deflate")
+
         async def blocks() -> AsyncIterator[memoryview]:
             for start in range(0, len(compressed), WINDOW):
                 yield compressed[start : start + WINDOW]
 
-        message, held = bytearray(), 0
-        try:
-            async for block in expanded(blocks(), self.head.coding):
-                self._check(held + len(block))
-                held = self._hold(held, len(block))
+        message = bytearray()
+        with ExitStack() as held:
+            held.enter_context(self._room.holding(len(compressed)))
+            async for block in expanded(blocks(), coding):
+                self._check(len(message) + len(block))
+                self._room.check(len(block), mine=len(compressed) + len(message))
+                held.enter_context(self._room.holding(len(block)))
                 message += block
-        finally:
-            self._room.held -= held
         return memoryview(message)
-
-    def _hold(self, held: int, more: int) -> int:
-        self._room.check(more, mine=held)
-        self._room.held += more
-        return held + more
 
     def _check(self, size: int) -> None:
         if size > self.limit:

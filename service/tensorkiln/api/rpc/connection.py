@@ -26,6 +26,7 @@ from tensorkiln.api.rpc.frames import (
     unpadded,
 )
 from tensorkiln.api.rpc.stream import WINDOW, Stream
+from tensorkiln.serving.limits import Room
 
 Handler: TypeAlias = Callable[[Stream], Coroutine[Any, Any, None]]
 
@@ -44,19 +45,23 @@ _WRONG_PORT = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n"
     b'{"error": "this port speaks gRPC without TLS; HTTP is on --port", "code": "invalid_request"}'
 )
-_SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
 _WRITE_BYTES = 1 << 18
-_COPY_BYTES = 1 << 10
+_LINGER_SECONDS = 1
+# All connections read into this, and each has taken out what it needs before the next one reads.
+_INBOX = memoryview(bytearray(1 << 18))
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, handler: Handler, patience: float, everyone: set["Connection"]) -> None:
-        self.window, self.congested, self.patience = DEFAULT_WINDOW, False, patience
+class Connection(asyncio.BufferedProtocol):
+    def __init__(
+        self, handler: Handler, patience: float, room: Room, everyone: set["Connection"]
+    ) -> None:
+        self.window, self.congested = DEFAULT_WINDOW, False
+        self.patience, self.room = patience, room
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._handler, self._everyone = handler, everyone
         self._streams: dict[int, Stream] = {}
-        self._newest = 0
+        self._newest = self._last_taken = 0
         self._stream_window = DEFAULT_WINDOW
         self._received = 0
         self._read_headers = HeaderReader().read
@@ -101,7 +106,7 @@ class Connection(asyncio.Protocol):
 
     def leave(self, code: Code = Code.NO_ERROR, reason: str = "") -> None:
         """Finish the streams that have begun. Clients take any others to a new connection."""
-        payload = WORD.pack(self._newest) + WORD.pack(code) + reason[:200].encode()
+        payload = WORD.pack(self._last_taken) + WORD.pack(code) + reason[:200].encode()
         if self._greeted and (code or not self._leaving):
             self.send(frame(frames.GOAWAY, 0, 0, payload))
         self._leaving = True
@@ -109,31 +114,45 @@ class Connection(asyncio.Protocol):
             self._drop_streams()
         if not self._streams:
             self._hang_up()
+            # An idle client may not look at its socket for a long time.
+            self._loop.call_later(_LINGER_SECONDS, self._transport.close)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        _INBOX[: len(self._partial)] = self._partial
+        return _INBOX[len(self._partial) :]
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._done:
             return
-        rest = memoryview(data)
+        data = _INBOX[: len(self._partial) + nbytes]
         try:
-            if begun := self._partial:
-                # Only what may belong to the frame that was begun is copied behind it.
-                joined = begun + rest[: HEAD.size + FRAME_BYTES]
-                used = self._consume(memoryview(joined))
-                rest = rest[used - len(begun) :] if used else memoryview(joined)
-            self._partial = bytes(rest[self._consume(rest) :])
+            self._partial = bytes(data[self._consume(data) :])
         except Violation as violation:
             self.leave(violation.code, str(violation))
 
     def _consume(self, data: memoryview) -> int:
         """Act on all that is whole, and return its length."""
-        start = 0 if self._greeted else self._greet(data)
-        while self._greeted and len(data) - start >= HEAD.size:
-            word, flags, number = HEAD.unpack_from(data, start)
+        start, length = 0 if self._greeted else self._greet(data), len(data)
+        while self._greeted and length - start >= HEAD.size:
+            word, flags, number = head = HEAD.unpack_from(data, start)
             if (size := word >> 8) > FRAME_BYTES:
                 raise Violation("a frame is too long", Code.FRAME_SIZE_ERROR)
-            if (end := start + HEAD.size + size) > len(data):
+            if (end := start + (step := HEAD.size + size)) > length:
                 break
-            self._on_frame(word & 255, flags, number & MAX_WINDOW, data[end - size : end])
+            kind, payload = word & 255, data[end - size : end]
+            if self._split or kind == frames.CONTINUATION:
+                self._on_continuation(kind, flags, number & MAX_WINDOW, payload)
+            elif kind == frames.DATA:
+                # A tensor is a long row of frames with one head, which are taken as one.
+                payloads = [payload]
+                while not flags and end + step <= length and HEAD.unpack_from(data, end) == head:
+                    end += step
+                    payloads.append(data[end - size : end])
+                self._on_data(flags, number & MAX_WINDOW, payloads)
+            elif kind == frames.HEADERS:
+                self._on_headers(flags, number & MAX_WINDOW, payload)
+            else:
+                self._on_control(kind, flags, number & MAX_WINDOW, payload)
             start = end
         return start
 
@@ -147,41 +166,34 @@ class Connection(asyncio.Protocol):
         self.send(_GREETING)
         return len(PREFACE)
 
-    def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
-        if self._split or kind == frames.CONTINUATION:
-            self._on_continuation(kind, flags, number, payload)
-        elif kind == frames.DATA:
-            self._on_data(flags, number, payload)
-        elif kind == frames.HEADERS:
-            self._on_headers(flags, number, payload)
-        elif len(payload) != _SIZES.get(kind, len(payload)):
-            raise Violation("a frame has the wrong length", Code.FRAME_SIZE_ERROR)
-        elif kind == frames.WINDOW_UPDATE:
+    def _on_control(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
+        frames.check_control(kind, number, len(payload))
+        if kind == frames.WINDOW_UPDATE:
             self._on_window_update(number, WORD.unpack(payload)[0] & MAX_WINDOW)
-        elif kind == frames.RST_STREAM:
-            if stream := self._stream(number):
-                self._drop(stream)
-        elif kind == frames.PUSH_PROMISE or (number and kind in (frames.SETTINGS, frames.PING)):
-            raise Violation("a frame is out of place")
-        elif kind == frames.SETTINGS and not flags & ACK:
-            self._on_settings(payload)
+        elif kind == frames.RST_STREAM and (stream := self._stream(number)):
+            self._drop(stream)
+        elif kind == frames.SETTINGS:
+            self._on_settings(flags, payload)
         elif kind == frames.PING and not flags & ACK:
             self.send(frame(frames.PING, ACK, 0, bytes(payload)))
 
-    def _on_data(self, flags: int, number: int, payload: memoryview) -> None:
-        self._received += len(payload)
+    def _on_data(self, flags: int, number: int, payloads: list[memoryview]) -> None:
+        size = len(payloads) * len(payloads[0])
+        self._received += size
         if self._received > MAX_WINDOW // 2:
             self.send(frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(self._received)))
             self._received = 0
+        if flags & PADDED:
+            payloads = [unpadded(payloads[0])]
         if not (stream := self._stream(number)):
             return
-        stream.credit -= len(payload)
+        stream.credit -= size
         if stream.ended or stream.credit < 0:
             self._drop(stream, Code.STREAM_CLOSED if stream.ended else Code.FLOW_CONTROL_ERROR)
             return
-        if data := unpadded(payload) if flags & PADDED else payload:
-            # A small view would keep all that was read with it in memory.
-            stream.chunks.append(memoryview(bytes(data)) if len(data) < _COPY_BYTES else data)
+        for payload in payloads:
+            stream.buffer += payload
+        self.room.held += len(payloads) * len(payloads[0])
         stream.ended = bool(flags & END_STREAM)
         stream.wake()
 
@@ -207,72 +219,95 @@ class Connection(asyncio.Protocol):
     def _open(self, flags: int, number: int, block: bytes) -> None:
         # Even a block that is refused has to be decoded, as later ones build on it.
         headers = self._read_headers(block)
+        if stream := self._streams.get(number):
+            self._on_trailers(stream, flags)
+            return
         if number <= self._newest or not number & 1:
             raise Violation("a stream's number is used twice, or is not a client's")
         self._newest, self._idle_rounds = number, 0
-        if self._leaving or len(self._streams) >= MAX_STREAMS:
+        if not headers:
+            self._reset(number, Code.PROTOCOL_ERROR)
+        elif self._leaving or len(self._streams) >= MAX_STREAMS:
             self._reset(number, Code.REFUSED_STREAM)
-            return
-        stream = self._streams[number] = Stream(self, number, headers, self._stream_window)
-        stream.ended = bool(flags & END_STREAM)
-        stream.task = self._loop.create_task(self._serve(stream))
+        else:
+            self._last_taken = number
+            stream = self._streams[number] = Stream(self, number, headers, self._stream_window)
+            stream.ended = bool(flags & END_STREAM)
+            stream.task = self._loop.create_task(self._serve(stream))
+
+    def _on_trailers(self, stream: Stream, flags: int) -> None:
+        if stream.ended or not flags & END_STREAM:
+            self._drop(stream, Code.STREAM_CLOSED if stream.ended else Code.PROTOCOL_ERROR)
+        stream.ended = True
+        stream.wake()
 
     async def _serve(self, stream: Stream) -> None:
         try:
             await self._handler(stream)
         finally:
-            if self._streams.pop(stream.number, None) and not (stream.finished and stream.ended):
-                self._reset(stream.number, Code.NO_ERROR if stream.finished else Code.CANCEL)
-            if self._leaving and not self._streams:
-                self._hang_up()
+            if stream.number in self._streams:
+                if not (stream.finished and stream.ended):
+                    self._reset(stream.number, Code.NO_ERROR if stream.finished else Code.CANCEL)
+                self._forget(stream)
 
     def _on_window_update(self, number: int, more: int) -> None:
-        if not (owner := self._stream(number) if number else self):
-            return
-        owner.window += more
-        if not more or owner.window > MAX_WINDOW:
-            raise Violation("a window is changed by 0, or overflows", Code.FLOW_CONTROL_ERROR)
-        if isinstance(owner, Stream):
-            owner.wake()
-        elif self.window <= more:
-            self._wake_all()
-
-    def _on_settings(self, payload: memoryview) -> None:
-        if len(payload) % SETTING.size:
-            raise Violation("the settings have the wrong length", Code.FRAME_SIZE_ERROR)
-        # The other settings only allow for more than is ever sent.
-        window = dict(SETTING.iter_unpack(payload)).get(frames.INITIAL_WINDOW_SIZE)
-        if window is not None:
-            if window > MAX_WINDOW:
+        if not more:
+            raise Violation("a window is changed by 0")
+        if not number:
+            self.window += more
+            if self.window > MAX_WINDOW:
                 raise Violation("a window overflows", Code.FLOW_CONTROL_ERROR)
+            if self.window <= more:
+                self._wake_all()
+        elif stream := self._stream(number):
+            stream.window += more
+            if stream.window > MAX_WINDOW:
+                self._drop(stream, Code.FLOW_CONTROL_ERROR)
+            stream.wake()
+
+    def _on_settings(self, flags: int, payload: memoryview) -> None:
+        # The other settings only allow for more than is ever sent.
+        window = frames.read_settings(flags, payload).get(frames.INITIAL_WINDOW_SIZE)
+        if window is not None:
             for stream in self._streams.values():
                 stream.window += window - self._stream_window
             self._stream_window = window
             self._wake_all()
-        self.send(frame(frames.SETTINGS, ACK, 0))
+        if not flags & ACK:
+            self.send(frame(frames.SETTINGS, ACK, 0))
 
     def _stream(self, number: int) -> Stream | None:
         """None for one that has ended, whose frames may still be on their way."""
-        if not 0 < number <= self._newest:
+        if number > self._newest or not number & 1:
             raise Violation("a frame is for a stream that has not begun")
         return self._streams.get(number)
 
     def _drop(self, stream: Stream, code: Code | None = None) -> None:
-        del self._streams[stream.number]
         stream.task.cancel()
         if code:
             self._reset(stream.number, code)
+        self._forget(stream)
 
     def _drop_streams(self) -> None:
         for stream in [*self._streams.values()]:
             self._drop(stream)
 
+    def _forget(self, stream: Stream) -> None:
+        del self._streams[stream.number]
+        if stream.buffer:
+            stream.take(len(stream.buffer))
+        if self._leaving and not self._streams:
+            self._hang_up()
+
     def _reset(self, number: int, code: Code) -> None:
         self.send(frame(frames.RST_STREAM, 0, number, WORD.pack(code)))
 
     def _wake_all(self) -> None:
+        """The first to wake may take all that there is to send, so they take turns at that."""
         for stream in self._streams.values():
             stream.wake()
+        if first := next(iter(self._streams), None):
+            self._streams[first] = self._streams.pop(first)
 
     def _flush(self) -> None:
         output, self._output, self._output_bytes = self._output, [], 0

@@ -1,5 +1,6 @@
 """The vocabulary of HTTP/2 (RFC 9113): frames, faults and header blocks."""
 
+import re
 import struct
 from collections.abc import Iterable
 from enum import IntEnum
@@ -13,7 +14,8 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY = range(8)
 WINDOW_UPDATE, CONTINUATION = 8, 9
 END_STREAM, ACK, END_HEADERS, PADDED, PRIORITIZED = 1, 1, 4, 8, 32
-MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_HEADER_LIST_SIZE = 3, 4, 6
+ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE = 2, 3, 4
+MAX_FRAME_SIZE, MAX_HEADER_LIST_SIZE = 5, 6
 
 DEFAULT_WINDOW, MAX_WINDOW = 65_535, 2**31 - 1
 FRAME_BYTES = 1 << 14
@@ -26,6 +28,11 @@ WORD = struct.Struct(">I")
 SETTING = struct.Struct(">HI")
 
 _REMEMBERED_BLOCKS = 16
+_SIZES = {PRIORITY: 5, RST_STREAM: 4, PING: 8, WINDOW_UPDATE: 4}
+_SETTING_RANGES = {ENABLE_PUSH: range(2), MAX_FRAME_SIZE: range(FRAME_BYTES, 1 << 24)}
+_PSEUDO_HEADERS = {b":method", b":scheme", b":path"}
+_FIELD_NAME = re.compile(rb"[!-9;-@\[-~]+")
+_HTTP_1_ONLY = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 
 
 class Code(IntEnum):
@@ -51,6 +58,25 @@ def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
+def check_control(kind: int, number: int, size: int) -> None:
+    """For a frame that carries neither data nor headers."""
+    if size != _SIZES.get(kind, size):
+        raise Violation("a frame has the wrong length", Code.FRAME_SIZE_ERROR)
+    if kind in ((PUSH_PROMISE, SETTINGS, PING, GOAWAY) if number else (PUSH_PROMISE, PRIORITY)):
+        raise Violation("a frame is out of place")
+
+
+def read_settings(flags: int, payload: memoryview) -> dict[int, int]:
+    if len(payload) % SETTING.size or (flags & ACK and payload):
+        raise Violation("the settings have the wrong length", Code.FRAME_SIZE_ERROR)
+    settings = dict(SETTING.iter_unpack(payload))
+    if any(settings.get(key, span.start) not in span for key, span in _SETTING_RANGES.items()):
+        raise Violation("a setting is out of range")
+    if settings.get(INITIAL_WINDOW_SIZE, 0) > MAX_WINDOW:
+        raise Violation("a window overflows", Code.FLOW_CONTROL_ERROR)
+    return settings
+
+
 def unpadded(payload: memoryview) -> memoryview:
     if not payload or payload[0] >= len(payload):
         raise Violation("a frame has more padding than bytes")
@@ -72,6 +98,7 @@ class HeaderReader:
         self._known: dict[bytes, Headers] = {}
 
     def read(self, block: bytes) -> Headers:
+        """Nothing, if the block is not that of a well-formed request."""
         if headers := self._known.get(block):
             return headers
         before = self._table()
@@ -79,6 +106,7 @@ class HeaderReader:
             headers = tuple(self._decoder.decode(block, raw=True))
         except hpack.HPACKError as error:
             raise Violation(f"the headers are faulty: {error}", Code.COMPRESSION_ERROR) from None
+        headers = headers if _is_request(headers) else ()
         # A block means the same for as long as the table stays the same, and must not be skipped
         # if it adds to the table.
         if self._table() != before or len(self._known) == _REMEMBERED_BLOCKS:
@@ -90,3 +118,13 @@ class HeaderReader:
     def _table(self) -> object:
         table = self._decoder.header_table
         return table.maxsize, table.dynamic_entries.copy()
+
+
+def _is_request(headers: Headers) -> bool:
+    pseudo = {name for name, value in headers if name.startswith(b":") and value}
+    return pseudo - {b":authority"} == _PSEUDO_HEADERS and all(
+        _FIELD_NAME.fullmatch(name)
+        and name not in _HTTP_1_ONLY
+        and (name != b"te" or value == b"trailers")
+        for name, value in headers[len(pseudo) :]
+    )

@@ -9,7 +9,7 @@ from tensorkiln.api.context import Services
 from tensorkiln.errors import DeviceUnavailable, NotFound, NotReady
 from tensorkiln.protocols.oip_grpc import parameter_values
 from tensorkiln.protocols.repository import Override
-from tensorkiln.serving.registry import Route, route_of
+from tensorkiln.serving.routes import Route, route_of
 
 Document: TypeAlias = dict[str, Any]
 Method: TypeAlias = Callable[[Services, Any], Awaitable[Document]]

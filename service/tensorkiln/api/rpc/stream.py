@@ -1,9 +1,7 @@
 """One HTTP/2 stream, as the task that serves it sees it."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from tensorkiln.api.rpc.frames import (
@@ -19,6 +17,7 @@ from tensorkiln.api.rpc.frames import (
     frame,
 )
 from tensorkiln.errors import ClientStalled
+from tensorkiln.serving.limits import Room
 
 WINDOW = 1 << 20
 """The most that a client may send on a stream ahead of what is being read."""
@@ -31,6 +30,7 @@ class Link(Protocol):
     window: int
     congested: bool
     patience: float
+    room: Room
 
     def send(self, *pieces: bytes | memoryview) -> None: ...
 
@@ -44,7 +44,8 @@ class Stream:
         """The bytes that may be sent now."""
         self.credit = WINDOW
         """The bytes that the client may send now."""
-        self.chunks: deque[memoryview] = deque()
+        self.buffer = bytearray()
+        """What has arrived and was not taken yet. It counts against the process's room."""
         self.ended = False
         """The client has sent all that it will."""
         self.finished = False
@@ -54,20 +55,38 @@ class Stream:
         self._allowance, self._moved = link.patience, 0
         self._waiters: list[asyncio.Future[None]] = []
 
-    async def read(self, most: int, *, patient: bool = False) -> list[memoryview]:
-        """What has arrived, up to `most` bytes. Nothing means the end."""
-        chunks, pieces = self.chunks, []
-        if not chunks and not self.ended:
-            await self._wait(partial(self._has_news, most), patient)
-        while chunks and most:
-            piece = chunks.popleft()
-            if len(piece) > most:
-                chunks.appendleft(piece[most:])
-                piece = piece[:most]
-            pieces.append(piece)
-            most -= len(piece)
-            self._moved += len(piece)
-        return pieces
+    async def more(self, wanted: int, *, patient: bool = False) -> bool:
+        """Wait for the buffer to grow, towards `wanted` bytes. False if it never will."""
+        had = len(self.buffer)
+        # Credit is given only to a reader that waits, which bounds what is buffered.
+        credit = max(WINDOW, min(wanted - had, _WIDEST_WINDOW))
+
+        def has_news() -> bool:
+            if self.credit <= credit // 2 and not self.ended:
+                more, self.credit = WORD.pack(credit - self.credit), credit
+                self._link.send(frame(WINDOW_UPDATE, 0, self.number, more))
+            return self.ended or len(self.buffer) > had
+
+        await self._wait(has_news, patient)
+        self._moved += len(self.buffer) - had
+        return len(self.buffer) > had
+
+    def pad(self, count: int) -> None:
+        """Put so many bytes in front of the buffer."""
+        self.buffer[:0] = bytes(count)
+        self._link.room.held += count
+
+    def take(self, most: int) -> bytearray:
+        """The start of the buffer. Of the two parts, it is the smaller that is copied."""
+        taken = self.buffer
+        if 2 * most < len(taken):
+            taken = taken[:most]
+            del self.buffer[:most]
+        else:
+            self.buffer = taken[most:]
+            del taken[most:]
+        self._link.room.held -= len(taken)
+        return taken
 
     def write_headers(self, block: bytes, *, last: bool = False) -> None:
         self._link.send(frame(HEADERS, END_HEADERS | (END_STREAM * last), self.number, block))
@@ -89,16 +108,6 @@ class Stream:
         while self._waiters:
             if not (waiter := self._waiters.pop()).done():
                 waiter.set_result(None)
-
-    def _has_news(self, wanted: int) -> bool:
-        if self.chunks or self.ended:
-            return True
-        # Credit is given only to a reader that waits, which bounds what is buffered.
-        credit = max(WINDOW, min(wanted, _WIDEST_WINDOW))
-        if self.credit <= credit // 2:
-            self._link.send(frame(WINDOW_UPDATE, 0, self.number, WORD.pack(credit - self.credit)))
-            self.credit = credit
-        return False
 
     def _may_write(self) -> bool:
         return self.window > 0 and self._link.window > 0 and not self._link.congested
