@@ -47,6 +47,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "latency": tiny.latency,
     "minilm": partial(real.throughput, MINILM),
     "resnet50": partial(real.throughput, RESNET50),
+    "lone": partial(real.latency, [MINILM, RESNET50]),
     "torchscript": partial(frameworks.compare, frameworks.TORCHSCRIPT),
     "savedmodel": partial(frameworks.compare, frameworks.SAVEDMODEL),
     "interfaces": interfaces.compare,

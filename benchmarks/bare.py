@@ -1,5 +1,6 @@
 """ONNX Runtime in a loop with no server around it: the ceiling for a model on this machine."""
 
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -67,3 +68,14 @@ def best(model: Model) -> Loop:
     # A short trial is noisy, and a weak baseline would flatter the server: the leaders run again.
     leaders = sorted(loops, key=lambda loop: rate(loop, 0.7))[-FINALISTS:]
     return max(leaders, key=lambda loop: rate(loop, 3))
+
+
+def latency(model: Model, seconds: float) -> Sample:
+    """Of one row on all cores."""
+    session, feed, runs = model.session(CORES), model.feed(), []
+    session.run(None, feed)
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end:
+        session.run(None, feed)
+        runs.append(time.perf_counter() - start)
+    return {"p50_ms": statistics.median(runs) * 1e3}

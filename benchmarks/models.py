@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
 
-from benchmarks import networks
+from benchmarks import networks, samples
 from benchmarks.machine import CACHE
+from benchmarks.samples import Tensors
 
-Tensors = dict[str, NDArray[Any]]
 TOKENS = 32
 
 
@@ -72,15 +71,6 @@ def floats(*shape: int) -> Callable[[np.random.Generator, int], Tensors]:
     return lambda random, rows: {"x": random.standard_normal((rows, *shape), np.float32)}
 
 
-def tokens(random: np.random.Generator, rows: int, length: int = TOKENS) -> Tensors:
-    ids = random.integers(1000, 30000, (rows, length), np.int64)
-    return {
-        "input_ids": ids,
-        "attention_mask": np.ones_like(ids),
-        "token_type_ids": np.zeros_like(ids),
-    }
-
-
 def _minilm() -> bytes:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
 
@@ -90,7 +80,7 @@ def _resnet50() -> bytes:
 
 
 MLP = Model("mlp", networks.mlp, floats(32), connections=64)
-MINILM = Model("minilm", _minilm, tokens, connections=64)
-RESNET50 = Model("resnet50", _resnet50, floats(3, 224, 224), connections=8)
+MINILM = Model("minilm", _minilm, partial(samples.sentences, length=TOKENS), connections=64)
+RESNET50 = Model("resnet50", _resnet50, samples.photos, connections=8)
 POOL = Model("pool", networks.pool, floats(3, 224, 224), connections=8)
 MODELS = [MLP, MINILM, RESNET50]

@@ -4,13 +4,15 @@ import json
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from benchmarks.models import Tensors
+Tensors = dict[str, NDArray[Any]]
 
 _SIDE = 224
 _MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

@@ -12,8 +12,8 @@ from tensorkiln.compiler.rewrites.replayable import make_replayable
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.cuda import buckets
-from tensorkiln.runtimes.cuda.buckets import Layout, Shelf, bucket_of, fill, rows_to_pad
-from tensorkiln.runtimes.engine import ALARM
+from tensorkiln.runtimes.cuda.buckets import Layout, Shelf, bucket_of, fill
+from tensorkiln.runtimes.engine import ALARM, independent_rows
 from tensorkiln.runtimes.ort import OrtEngine
 from tests.networks import assert_close, floats, model, reference
 from tests.tuning import branching_lookup, convnet, encoder, error_of, images, tokens
@@ -37,7 +37,9 @@ def info(**facts):
 )
 def test_only_rows_that_are_proven_independent_are_padded(shapes, facts, expected):
     inputs = {f"x{n}": floats(*shape) for n, shape in enumerate(shapes)}
-    assert [shape for _, shape in bucket_of(inputs, rows_to_pad(inputs, info(**facts)))] == expected
+    assert [
+        shape for _, shape in bucket_of(inputs, independent_rows(inputs, info(**facts)))
+    ] == expected
 
 
 def test_a_reused_buffer_keeps_nothing_of_the_request_before():

@@ -12,7 +12,8 @@ from tensorkiln.compiler.int8.ranking import rank
 from tensorkiln.compiler.timing import Timing
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Cancel, load_compiled
+from tensorkiln.runtimes.backed import Backed
+from tensorkiln.runtimes.engine import load_compiled
 from tests.networks import assert_close, floats, mlp, model, reference
 from tests.tuning import (
     VOCABULARY,
@@ -56,6 +57,8 @@ def test_a_tolerance_has_lower_precisions_tried_on_samples_that_were_held_out(to
 
 def test_a_tuned_engine_answers_within_its_tolerance_and_shows_its_own_graph(tolerant):
     assert error_of(tolerant.infer(images(5, 9)), reference(convnet(), images(5, 9))) < 0.1
+    unscaled = {"x": images(2, 9)["x"] * 255}
+    assert error_of(tolerant.infer(unscaled), reference(convnet(), unscaled)) < 0.1
     assert tolerant.engine["batching"], tolerant.engine["batching_reason"]
     nodes = tolerant.http.get(f"{tolerant.path}/graph").json()["nodes"]
     assert {node["provider"] for node in nodes} - {None} == {tolerant.engine["provider"]}
@@ -130,18 +133,21 @@ def test_the_layer_that_int8_harms_most_is_ranked_last(tmp_path):
     assert ranking.noise[3] > 5 * ranking.noise[2] > 0
 
 
+def info(**facts):
+    texts = dict.fromkeys(("provider", "precision", "optimization", "batching_reason"), "")
+    return EngineInfo(runtime=OPENVINO, device="cpu", batching=True, **texts, **facts)
+
+
 def on_openvino(proto, folder, **facts):
     source = saved(proto, folder)
     Design("", lambda: source, LADDER[0], OPENVINO).write(folder, "cpu")
-    texts = dict.fromkeys(("provider", "precision", "optimization", "batching_reason"), "")
-    info = EngineInfo(runtime=OPENVINO, device="cpu", batching=True, **texts, **facts)
-    return load_compiled(info, folder, 2)
+    return load_compiled(info(**facts), folder, 2)
 
 
 @needs_openvino
 def test_openvino_keeps_to_fp32_and_refuses_the_ids_that_the_original_does(tmp_path):
     engine = on_openvino(encoder(), tmp_path, checks_indexes=True)
-    for wild in (VOCABULARY, -VOCABULARY - 1, 2**32 + 5):
+    for wild in (VOCABULARY, -VOCABULARY - 1):
         with pytest.raises(InferenceFailed, match="out of bounds"):
             engine.run({"ids": np.array([[1, wild]])})
     inputs = {"ids": np.array([[0, -1, VOCABULARY - 1]])}
@@ -152,15 +158,51 @@ def test_openvino_keeps_to_fp32_and_refuses_the_ids_that_the_original_does(tmp_p
 
 
 @needs_openvino
-def test_a_cancelled_run_gives_no_answer_and_harms_no_other(tmp_path):
-    engine, cancel = on_openvino(convnet(), tmp_path, finite_inputs=True), Cancel()
-    engine.run(images(2, 5))
-    cancel.request()
-    with pytest.raises(InferenceFailed):
-        engine.run(images(2), cancel=cancel)
-    with pytest.raises(InferenceFailed, match="NaN"):
-        engine.run({"x": images(1)["x"] * np.nan})
-    assert_close(engine.run(images(2)), reference(convnet(), images(2)))
+def test_a_run_that_fails_halfway_leaves_nothing_behind_in_openvino(tmp_path):
+    graph = """(float[N, 2, L] x) => (float[N, 2, M] y, float[N, 2, M] z) {
+        a = Conv(x, w)
+        b = Relu(a)
+        c = Conv(b, w)
+        y = Identity(c)
+        z = Identity(c)
+    }"""
+    proto, inputs = model(graph, opset=17, w=(2, 2, 3)), {"x": floats(2, 2, 20)}
+    engine = on_openvino(proto, tmp_path)
+    for _ in range(3):
+        for _ in range(4):
+            assert_close(engine.run(inputs), reference(proto, inputs))
+        with pytest.raises(InferenceFailed):
+            engine.run({"x": floats(5, 2, 3)})
+
+
+class Adding:
+    """Tells by its answer which engine ran."""
+
+    def __init__(self, amount):
+        self.amount = amount
+
+    def run(self, inputs, *, spread=False, cancel=None):
+        (x,) = inputs.values()
+        return {"y": x + self.amount(x)}
+
+
+def backed(amount, **facts):
+    return Backed(Adding(amount), Adding(lambda x: 0), info(backed_to=0.1, **facts))
+
+
+def test_each_unusual_row_goes_to_the_plain_engine_and_the_others_do_not():
+    engine = backed(lambda x: 0.25, input_ranges={"x": (0, 10)})
+    x = np.float32([[255, 1], [8, 4], [np.nan, 4], [0.01, 0.02], [10.5, 0], [-2, 8], [9, 9]])
+    added = engine.run({"x": x})["y"][:, 1] - x[:, 1]
+    assert added.tolist() == [0, 0.25, 0, 0, 0.25, 0, 0.25]
+    ids = np.array([[2**32 + 5, 9]])
+    assert np.array_equal(engine.run({"ids": ids})["y"], ids)
+
+
+def test_a_shape_at_which_the_quick_engine_is_wrong_stays_with_the_plain_one():
+    engine = backed(lambda x: 0.25 if x.shape[1] % 2 else 5)
+    for length, amount in [(3, 0.25), (4, 0)] * 2:
+        assert (engine.run({"x": np.full((2, length), 8.0)})["y"] == 8 + amount).all()
 
 
 @pytest.mark.parametrize(

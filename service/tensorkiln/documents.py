@@ -22,7 +22,7 @@ PartRole: TypeAlias = Literal["model", "samples", "checkpoint"]
 Files: TypeAlias = dict[str, str]
 """File name to the SHA-256 of its blob."""
 
-# The only files that a portable model or an engine consists of.
+# The files of a portable model, and of a plain engine.
 MODEL_FILE, WEIGHTS_FILE, WARMUP_FILE = "model.onnx", "weights.bin", "warmup.npz"
 # Stands in for the first two where a model runs on its own framework.
 ORIGINAL_FILE = "original.bin"
@@ -172,8 +172,10 @@ class EngineInfo(BaseModel, frozen=True):
     cuda_graphs: bool = False
     checks_indexes: bool = False
     """The graph has extra outputs that tell of an index out of range."""
-    finite_inputs: bool = False
-    """NaN and Infinity are refused, because they would come out as ordinary numbers."""
+    backed_to: float | None = None
+    """If set, a plain engine takes unusual inputs, and checks each new shape to this error."""
+    input_ranges: dict[str, tuple[float, float]] = {}
+    """The values that an int8 engine was calibrated on."""
     batching: bool
     batching_reason: str
     batching_aligned: bool = False

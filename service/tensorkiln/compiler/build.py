@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorkiln.compiler import batching, describe
+from tensorkiln.compiler import backing, batching, describe
 from tensorkiln.compiler.designs import LADDER, Design
 from tensorkiln.compiler.tuning import CHALLENGES, Contest
 from tensorkiln.compiler.workshop import Proven, Workshop
@@ -49,6 +49,9 @@ def build(workshop: Workshop, folder: Path, artefacts: Path) -> Build:
         verdict = batching.confirm(verdict, best.built.engine, trials, tolerance)
     best.candidate.chosen = True
     _record_verification(workshop, best, tolerance)
+    info = best.built.info
+    if best.built.design.needs_backing:
+        info = backing.back(workshop, best.built, first.built.folder)
     best.built.folder.rename(folder)
     settled = {
         "batching": verdict.batching,
@@ -56,8 +59,7 @@ def build(workshop: Workshop, folder: Path, artefacts: Path) -> Build:
         "batching_aligned": verdict.aligned,
         "most_values": most_values,
     }
-    info = best.built.info.model_copy(update=settled)
-    return Build(engine=info, report=report, provisional=provisional)
+    return Build(engine=info.model_copy(update=settled), report=report, provisional=provisional)
 
 
 def _boldest_that_holds(workshop: Workshop) -> Proven | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import onnx
 from onnxruntime import GraphOptimizationLevel as Level
 
 from tensorkiln.compiler.rewrites.alarms import with_alarms
@@ -54,6 +55,10 @@ class Design:
     def checks_indexes(self, device: Device) -> bool:
         return device == "cuda" or self.runtime == OPENVINO
 
+    @property
+    def needs_backing(self) -> bool:
+        return self.runtime == OPENVINO or self.lowered_to == "int8"
+
     def write(self, folder: Path, device: Device) -> None:
         source = self.source()
         if self.checks_indexes(device):
@@ -94,8 +99,7 @@ def simplified(source: Path) -> Path:
 
 def _write_for_openvino(source: Path, folder: Path) -> None:
     # An optional extra.
-    import openvino
+    from tensorkiln.runtimes import openvino
 
-    from tensorkiln.runtimes.openvino import GRAPH_FILE, core
-
-    openvino.serialize(core().read_model(source), folder / GRAPH_FILE, folder / WEIGHTS_FILE)
+    outputs = onnx.load(source, load_external_data=False).graph.output
+    openvino.write(source, [value.name for value in outputs], folder)

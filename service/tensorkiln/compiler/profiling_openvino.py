@@ -10,7 +10,7 @@ from tensorkiln.compiler.trial import Trials
 from tensorkiln.compiler.workshop import Built
 from tensorkiln.graph.sketch import Type
 from tensorkiln.runtimes.engine import ALARM
-from tensorkiln.runtimes.openvino import compile_model
+from tensorkiln.runtimes.openvino import compile_model, read
 from tensorkiln.tensors import FREE
 
 _DATATYPES = {"f32": "FP32", "f16": "FP16", "bf16": "BF16", "boolean": "BOOL"}
@@ -19,7 +19,8 @@ _DATATYPES |= {"i8": "INT8", "u8": "UINT8", "i32": "INT32", "i64": "INT64"}
 
 def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
     """As an outline in ONNX's terms, which is what pictures and passes are made from."""
-    compiled = compile_model(built.folder, built.info, 1, 1, PERF_COUNT=True)
+    source, output_names = read(built.folder)
+    compiled = compile_model(source, built.info, 1, 1, PERF_COUNT=True)
     request, case = compiled.create_infer_request(), trials.cases[0]
     # The counters give means, from which the first run and its packing of weights are taken out.
     request.infer(case.inputs)
@@ -33,10 +34,10 @@ def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
     constants: set[str] = set()
     micros: Counter[tuple[str, str]] = Counter()
     calls: Counter[tuple[str, str]] = Counter()
-    ends = zip(runtime_model.get_results(), compiled.outputs, strict=True)
-    names = {_tensor(result.input_value(0)): output.any_name for result, output in ends}
-    ends = zip(runtime_model.get_parameters(), compiled.inputs, strict=True)
-    names |= {_tensor(parameter.output(0)): given.any_name for parameter, given in ends}
+    ends = zip(runtime_model.get_results(), output_names, strict=True)
+    names = {_tensor(result.input_value(0)): name for result, name in ends}
+    starts = zip(runtime_model.get_parameters(), compiled.inputs, strict=True)
+    names |= {_tensor(parameter.output(0)): given.any_name for parameter, given in starts}
     for op in runtime_model.get_ordered_ops():
         kind, own = op.get_rt_info()["layerType"].astype(str), op.friendly_name
         inputs, outputs = (

@@ -61,7 +61,6 @@ class Workshop:
             "settings": design.settings,
             "cuda_graphs": design.cuda_graphs,
             "checks_indexes": design.checks_indexes(device),
-            "finite_inputs": design.lowered_to == "int8",
         }
         info = self.plain.model_copy(update=changes)
         # The child sees only the GPU that it builds for. Nothing is padded before it is proven.

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln.documents import Device, EngineInfo
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.tensors import Tensors
+from tensorkiln.tensors import Array, Tensors
 
 # Starts the name of each output that the compiler added. It is true where an index is out of range.
 ALARM = "tensorkiln/out of range/"
@@ -22,6 +22,7 @@ COMPILED = {
     "openvino": "tensorkiln.runtimes.openvino:load",
 }
 _ON_GPU = "tensorkiln.runtimes.cuda.engine:load"
+_BACKED = "tensorkiln.runtimes.backed:load"
 _FRAMEWORKS = {
     "tensorflow": "tensorkiln.runtimes.tensorflow:load",
     "torch": "tensorkiln.runtimes.torch:load",
@@ -84,22 +85,15 @@ class _Adaptive(Protocol):
     def prepare(self, inputs: Tensors) -> None: ...
 
 
-class Guarded:
-    """Refuses the inputs that an engine would answer with nonsense."""
+class Alarmed:
+    """Fails on an index out of range, where the runtime alone would go on."""
 
-    def __init__(self, engine: Engine, *, finite: bool) -> None:
-        """`finite`: the engine would turn NaN and Infinity into ordinary numbers."""
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._finite = finite
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
     ) -> Tensors:
-        for name, array in inputs.items() if self._finite else ():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise InferenceFailed(
-                    f"input {name!r} holds NaN or Infinity, which an int8 engine cannot carry"
-                )
         outputs = self.engine.run(inputs, spread=spread, cancel=cancel)
         for alarm in [name for name in outputs if name.startswith(ALARM)]:
             if outputs.pop(alarm).any():
@@ -114,14 +108,16 @@ def load_compiled(info: EngineInfo, folder: Path, cores: int) -> Engine:
     """Load what the compiler wrote. The folder may be removed afterwards."""
     load = pkgutil.resolve_name(_ON_GPU if info.device == "cuda" else COMPILED[info.runtime])
     engine: Engine = load(info, folder, cores)
-    if not (info.checks_indexes or info.finite_inputs):
-        return engine
-    return Guarded(engine, finite=info.finite_inputs)
+    if info.checks_indexes:
+        engine = Alarmed(engine)
+    if info.backed_to:
+        engine = pkgutil.resolve_name(_BACKED)(engine, info, folder, cores)
+    return engine
 
 
 def prepare(engine: Engine, inputs: Tensors) -> None:
     """Have an engine that adapts to the shapes it meets do so for these now."""
-    inner = engine.engine if isinstance(engine, Guarded) else engine
+    inner = engine.engine if isinstance(engine, Alarmed) else engine
     if isinstance(inner, _Adaptive):
         inner.prepare(inputs)
 
@@ -132,3 +128,19 @@ def load_on_framework(
     """Load what the runtime's format wrote. It may unpack into `scratch`, an empty folder."""
     runner: Runner = pkgutil.resolve_name(_FRAMEWORKS[runtime])(file, device, threads, scratch)
     return runner
+
+
+def independent_rows(inputs: Tensors, info: EngineInfo) -> int | None:
+    """The number of rows, if they are proven not to affect one another's answers."""
+    shapes = {array.shape for array in inputs.values()}
+    rows = {shape[0] for shape in shapes} if info.batching else set()
+    covered_by_proof = len(rows) == 1 and (len(shapes) == 1 or not info.batching_aligned)
+    return rows.pop() if covered_by_proof else None
+
+
+def is_near(result: Array, expected: Array, error: float) -> bool:
+    """A quick check at run time. The compiler's own is finer."""
+    if result.shape != expected.shape or expected.dtype.kind != "f":
+        return np.array_equal(result, expected)
+    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return np.allclose(result, expected, 0, error * scale, equal_nan=True)

@@ -134,6 +134,7 @@ class OrtEngine:
         *,
         arena: bool = True,
         options: Any = None,
+        name: str = MODEL_FILE,
     ) -> None:
         """With `options` there is one session, which has just those."""
 
@@ -142,7 +143,7 @@ class OrtEngine:
             options.enable_cpu_mem_arena = arena
             return _on_shared_arena(options) if _shrinker and arena and device == "cpu" else options
 
-        model = folder / MODEL_FILE
+        model = folder / name
         threads = threads if device == "cpu" and options is None else 1
         options = options or options_for(threads)
         self.session = self._narrow = open_session(model, device, options, cuda)

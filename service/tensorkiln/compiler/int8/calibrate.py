@@ -17,7 +17,7 @@ _STRENGTHS = (0.5, 0.65, 0.8)
 # Cutting off rare extremes gives all other values a finer grid.
 _SHARES_OF_RANGE = (1.0, 0.8, 0.6, 0.45, 0.3)
 # A channel that was quiet in the samples need not stay so.
-_QUIETEST_CHANNEL = 0.03
+_QUIETEST_CHANNEL = 0.06
 WEIGHT_LIMIT = 127
 
 

@@ -31,6 +31,8 @@ class Contest:
         self.stopwatch = Stopwatch(workshop.trials, task.device, batching=batching)
         self.best, self.timing = first, self.stopwatch.time(first.built.engine)
         self._note(first, self.timing)
+        # It may be needed to back the winner.
+        self._first_folder = first.built.folder
         self.provisional = False
         """A quicker engine may have been missed, for lack of time or of quiet."""
         seconds = _SECONDS[task.device] + (_TOLERANCE_SECONDS if task.options.tolerance else 0)
@@ -84,11 +86,12 @@ class Contest:
         loser = challenger
         if lead() > 1:
             loser, self.best, self.timing = self.best, challenger, timing
-            loser.candidate.rejected = f"slower than {design.name!r}"
+            loser.candidate.rejected = f"slower than the candidate {design.name!r}"
         else:
             how = f"not {margin - 1:.0%} faster" if lead() * margin > 1 else "slower"
-            loser.candidate.rejected = f"{how} than {self.best.candidate.name!r}"
-        shutil.rmtree(loser.built.folder)
+            loser.candidate.rejected = f"{how} than the candidate {self.best.candidate.name!r}"
+        if loser.built.folder != self._first_folder:
+            shutil.rmtree(loser.built.folder)
 
     def _score(self, timing: Timing) -> float:
         """A GPU is rarely full, so there the time of one item counts as much as the rate."""

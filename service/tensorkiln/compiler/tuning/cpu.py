@@ -72,7 +72,7 @@ def _obstacle_to_openvino(workshop: Workshop) -> str | None:
     model, signature = workshop.imported.model, workshop.trials.signature
     if not find_spec(OPENVINO):
         return "not installed; the `openvino` extra brings it"
-    if workshop.plain.precision != "fp32" or _has_doubles(model):
+    if workshop.plain.precision != "fp32" or _has_doubles(model) or _has_wide_integers(model):
         return "it would not keep to the model's own types"
     if not workshop.plain.steady:
         return "which ops run, or on what sizes, depends on the inputs' values"
@@ -86,6 +86,25 @@ def _obstacle_to_openvino(workshop: Workshop) -> str | None:
         ):
             return f"it would not keep to the type of input {spec.name!r}"
     return None
+
+
+def _has_wide_integers(model: onnx.ModelProto) -> bool:
+    """Those that floats are cast to, as timestamps are, and those that are hashed."""
+    kind = onnx.TensorProto
+    varying = {value.name for value in model.graph.input}
+    floats = {v.name for v in model.graph.input if v.type.tensor_type.elem_type == kind.FLOAT}
+    for node in model.graph.node:
+        if node.op_type in ("Shape", "Size"):
+            continue
+        widens = walk.attribute(node, "to") in (kind.INT64, kind.UINT64)
+        if (widens and node.input[0] in floats) or (
+            node.op_type == "Mod" and node.input[0] in varying
+        ):
+            return True
+        for names in (varying, floats):
+            if names.intersection(node.input):
+                names.update(node.output)
+    return False
 
 
 def _has_doubles(model: onnx.ModelProto) -> bool:

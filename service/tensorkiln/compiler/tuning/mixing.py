@@ -41,7 +41,9 @@ def challenge_with_int8(contest: Contest, bases: Sequence[tuple[Design, float]])
         runs, strict = [case.inputs for case in calibration], plainest.runtime != OPENVINO
         source = simplified(plainest.source())
         quantizer = Quantizer(source, runs, workshop.task.cores, strict=strict)
-        ranking = rank(quantizer, runs, _RANKING_SECONDS * workshop.task.cores)
+        ranking = rank(
+            quantizer, [case.inputs for case in steering], _RANKING_SECONDS * workshop.task.cores
+        )
         for base, error in bases:
             search = _Search(contest, quantizer, ranking, base, error)
             # A plainer base is quicker only if it makes room for more layers, or few are left.

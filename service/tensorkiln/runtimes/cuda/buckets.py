@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorkiln.documents import EngineInfo
 from tensorkiln.tensors import Array, Shape, Tensors
 
 Bucket: TypeAlias = tuple[tuple[str, Shape], ...]
@@ -26,14 +25,6 @@ _ALIGNMENT = 256
 def size_name(tensor: str, axis: int) -> str:
     """What the compiler calls a free size of an input."""
     return f"{tensor}:{axis}"
-
-
-def rows_to_pad(inputs: Tensors, info: EngineInfo) -> int | None:
-    """The number of rows, if more could be added without changing the answers to these."""
-    shapes = {array.shape for array in inputs.values()}
-    rows = {shape[0] for shape in shapes} if info.batching else set()
-    covered_by_proof = len(rows) == 1 and (len(shapes) == 1 or not info.batching_aligned)
-    return rows.pop() if covered_by_proof else None
 
 
 def bucket_of(inputs: Tensors, rows: int | None) -> Bucket:

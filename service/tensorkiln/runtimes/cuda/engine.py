@@ -11,16 +11,9 @@ import onnxruntime
 from tensorkiln.documents import MODEL_FILE, EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed
 from tensorkiln.runtimes.cuda import calls
-from tensorkiln.runtimes.cuda.buckets import (
-    SHARED_FILE,
-    Bucket,
-    Shelf,
-    bucket_of,
-    padded,
-    rows_to_pad,
-)
+from tensorkiln.runtimes.cuda.buckets import SHARED_FILE, Bucket, Shelf, bucket_of, padded
 from tensorkiln.runtimes.cuda.replay import Blueprint, Replay
-from tensorkiln.runtimes.engine import Cancel
+from tensorkiln.runtimes.engine import Cancel, independent_rows
 from tensorkiln.runtimes.ort import OrtEngine, explain
 from tensorkiln.tensors import Tensors
 
@@ -62,7 +55,7 @@ class CudaEngine:
         try:
             if self._blueprint is None or not _is_modest(inputs):
                 return self._plain.run(inputs | self._weights, cancel=cancel)
-            rows = rows_to_pad(inputs, self._info)
+            rows = independent_rows(inputs, self._info)
             bucket = bucket_of(inputs, rows)
             with self._shelving:
                 replay = self._shelf.get(bucket)
@@ -81,7 +74,7 @@ class CudaEngine:
         """Capture the graph for these shapes now, or raise. From then on, none comes unasked."""
         self._automatic = False
         if self._blueprint and _is_modest(inputs):
-            rows = rows_to_pad(inputs, self._info)
+            rows = independent_rows(inputs, self._info)
             self._capture(bucket_of(inputs, rows), inputs)
 
     def _capture(self, bucket: Bucket, inputs: Tensors) -> None:

@@ -10,8 +10,8 @@ import onnxruntime
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.cuda import calls
 from tensorkiln.runtimes.cuda.buckets import fill, size_name
-from tensorkiln.runtimes.engine import ALARM
-from tensorkiln.tensors import Array, Tensors
+from tensorkiln.runtimes.engine import ALARM, is_near
+from tensorkiln.tensors import Tensors
 
 # Kernels that are chosen for fixed shapes round otherwise. A stale buffer is off by far more.
 _GROSS_ERROR = 0.05
@@ -65,7 +65,7 @@ class Replay:
         with ort.GPU_OPENING_OR_CAPTURE:
             self._launch = stream.capture(enqueue)
         for name, array in self.run(inputs, None).items():
-            if not _is_near(array, expected[name]):
+            if not is_near(array, expected[name], _GROSS_ERROR):
                 raise Uncapturable(f"replayed, it gives another {name!r}")
 
     def run(self, inputs: Tensors, rows: int | None) -> Tensors:
@@ -96,10 +96,3 @@ def _open_for(inputs: Tensors, blueprint: Blueprint, stream: calls.Stream) -> An
         if memory.name != "Cuda":
             raise Uncapturable(f"input {end.name!r} is read on the CPU")
     return session
-
-
-def _is_near(result: Array, expected: Array) -> bool:
-    if expected.dtype.kind != "f":
-        return np.array_equal(result, expected)
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return np.allclose(result, expected, 0, _GROSS_ERROR * scale, equal_nan=True)

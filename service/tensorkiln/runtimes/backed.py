@@ -1,0 +1,95 @@
+"""A quick engine that is trusted only with inputs like those that it was proven on.
+
+OpenVINO and int8 turn NaN into numbers, clip what is out of range, and size some results their own
+way. So a plain engine stands behind them, and answers whatever is unusual.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorkiln.documents import EngineInfo
+from tensorkiln.errors import InferenceFailed
+from tensorkiln.runtimes.engine import Cancel, Engine, independent_rows, is_near
+from tensorkiln.runtimes.ort import OrtEngine
+from tensorkiln.tensors import Array, Shape, Tensors
+
+MODEL_FILE, WEIGHTS_FILE = "backer.onnx", "backer.bin"
+
+Shapes: TypeAlias = dict[str, Shape]
+
+_REMEMBERED_SHAPES = 16384
+# Of the calibrated range: how far past it a value may lie, and how much of it an input must use.
+_SLACK, _LEAST_USE = 0.1, 1 / 32
+# OpenVINO computes in 32 bits.
+_LIMITS = {"f": float(np.finfo(np.float32).max), "i": np.iinfo(np.int32).max}
+
+
+def load(quick: Engine, info: EngineInfo, folder: Path, cores: int) -> "Backed":
+    return Backed(quick, OrtEngine(folder, "cpu", name=MODEL_FILE), info)
+
+
+class Backed:
+    def __init__(self, quick: Engine, plain: Engine, info: EngineInfo) -> None:
+        self._quick, self._plain, self._info = quick, plain, info
+        self._proven: dict[tuple[tuple[str, Shape], ...], Shapes] = {}
+        """The shapes of the outputs, by those of the inputs. Both leave out independent rows."""
+
+    def run(
+        self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
+    ) -> Tensors:
+        if not all(array.size for array in inputs.values()):
+            return self._plain.run(inputs, spread=spread, cancel=cancel)
+        rows = independent_rows(inputs, self._info)
+        usual = self._usual(inputs, rows or 1)
+        if usual.all():
+            return self._run_usual(inputs, rows, spread, cancel)
+        if not usual.any():
+            return self._plain.run(inputs, spread=spread, cancel=cancel)
+        # Which engine answers a row must not depend on the rows beside it.
+        parts = [
+            self.run({name: array[chosen] for name, array in inputs.items()}, cancel=cancel)
+            for chosen in (usual, ~usual)
+        ]
+        order = np.argsort(np.argsort(~usual, kind="stable"))
+        return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+    def _usual(self, inputs: Tensors, rows: int) -> Array:
+        usual = np.ones(rows, bool)
+        for name, array in inputs.items():
+            if limit := _LIMITS.get(array.dtype.kind):
+                flat = array.reshape(rows, -1)
+                least, most = flat.min(axis=1), flat.max(axis=1)
+                usual &= (least >= -limit) & (most <= limit)
+                if name in self._info.input_ranges:
+                    low, high = self._info.input_ranges[name]
+                    slack = _SLACK * (high - low)
+                    usual &= (least >= low - slack) & (most <= high + slack)
+                    usual &= np.maximum(most, -least) >= _LEAST_USE * max(high, -low)
+        return usual
+
+    def _run_usual(
+        self, inputs: Tensors, rows: int | None, spread: bool, cancel: Cancel | None
+    ) -> Tensors:
+        first = int(rows is not None)
+        key = tuple((name, array.shape[first:]) for name, array in inputs.items())
+        if shapes := self._proven.get(key):
+            with suppress(InferenceFailed):
+                outputs = self._quick.run(inputs, spread=spread, cancel=cancel)
+                lead = (rows,) if rows else ()
+                if all(outputs[name].shape == lead + shape for name, shape in shapes.items()):
+                    return outputs
+            return self._plain.run(inputs, spread=spread, cancel=cancel)
+
+        right = self._plain.run(inputs, spread=spread, cancel=cancel)
+        with suppress(InferenceFailed):
+            # Spread, it runs apart from the shapes that are proven, which a failure would disturb.
+            outputs = self._quick.run(inputs, spread=True, cancel=cancel)
+            if all(is_near(outputs[n], right[n], self._info.backed_to or 0) for n in right):
+                if len(self._proven) == _REMEMBERED_SHAPES:
+                    self._proven.clear()
+                self._proven[key] = {name: array.shape[first:] for name, array in right.items()}
+                return outputs
+        return right
