@@ -59,8 +59,10 @@ def _limit_for(reference: Array) -> float:
 def _output_error(pairs: list[tuple[Array, Array]], limit: float) -> float:
     if any(a.shape != b.shape or a.dtype != b.dtype for a, b in pairs):
         return math.inf
+    if all(np.array_equal(a, b) for a, b in pairs):
+        return 0.0
     if DATATYPES[pairs[0][1].dtype] not in FLOATS:
-        return 0.0 if all(np.array_equal(a, b) for a, b in pairs) else math.inf
+        return math.inf
 
     ordinary = []
     for result, reference in pairs:
