@@ -102,13 +102,14 @@ def test_a_version_that_lost_every_file_is_mended_by_the_same_upload(cold):
 
 
 @pytest.mark.skipif(machine.cpu_count() < 2, reason="needs two cores to take one away")
-def test_a_server_that_no_worker_matches_builds_its_own_engine(start):
-    server = start()
-    server.serve(mlp(), "m")
-    server.stop()
-    server = start("--no-compile", cpus=set(psutil.Process().cpu_affinity()[:1]))
-    assert server.model("m").engine["optimization"] == "portable"
-    answers_throughout_a_rebuild(server)
+def test_a_server_that_no_worker_matches_builds_its_own_engine(own_server, request):
+    own_server.serve(mlp(), "m")
+    one_core = set(psutil.Process().cpu_affinity()[:1])
+    other = Server(own_server.data_dir.parent, "--no-compile", cpus=one_core)
+    request.addfinalizer(other.stop)
+    assert other.model("m").engine["optimization"] == "portable"
+    answers_throughout_a_rebuild(other)
+    other.http.delete("/v2/models/m").raise_for_status()
 
 
 def test_what_was_acknowledged_survives_a_kill(start):

@@ -55,7 +55,8 @@ def bench(tmp_path, monkeypatch):
         return ending
 
     monkeypatch.setattr(Sandbox, "run", steered)
-    migrate(settings := WorkerSettings(data_dir=tmp_path / "data"))
+    # At its usual priority a compile would wait for every other test on the machine.
+    migrate(settings := WorkerSettings(data_dir=tmp_path / "data", compile_nice=0))
     with closing(Worker(settings, replica=False)) as worker:
         own = Bench(settings, worker)
         yield own
