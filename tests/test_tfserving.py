@@ -1,4 +1,4 @@
-"""TensorFlow Serving's REST API: with its own models and documented calls, and with others."""
+"""TensorFlow Serving's REST API, on ONNX models. `test_signatures` has its own."""
 
 import base64
 import json
@@ -7,12 +7,7 @@ import httpx
 import numpy as np
 import pytest
 
-from tensorkiln.client import Client
-from tensorkiln.protocols.codec import Contract
-from tensorkiln.protocols.tfserving.examples import ClassifyCodec
-from tensorkiln.tensors import Signature, TensorSpec
-from tests.data import CORPUS, needs_data
-from tests.networks import floats, model, npz
+from tests.networks import floats, model
 
 GRAPHS = {
     "double": "(float[N, 2] x) => (float[N, 2] y) { y = Add(x, x) }",
@@ -181,74 +176,3 @@ def test_versions_labels_status_and_metadata(server):
         "DT_FLOAT",
         ["-1", "2"],
     )
-
-
-def curl(server, path, body):
-    """As `curl -d` sends it."""
-    kind = {"Content-Type": "application/x-www-form-urlencoded"}
-    return server.http.post(f"/v1/models/{path}", content=body, headers=kind)
-
-
-def upload_from_corpus(server, name):
-    from tests.tensorflow_models import zipped
-
-    folder = CORPUS / f"tf-serving/servables/tensorflow/testdata/saved_model_{name}"
-    server.serve(zipped(folder), name)
-
-
-@needs_data
-def test_the_calls_of_its_rest_guide(server):
-    upload_from_corpus(server, "half_plus_three")
-    assert server.http.get("/v1/models/half_plus_three").json() == {
-        "model_version_status": [
-            {
-                "version": "1",
-                "state": "AVAILABLE",
-                "status": {"error_code": "OK", "error_message": ""},
-            }
-        ]
-    }
-    response = curl(server, "half_plus_three:predict", '{"instances": [1.0,2.0,5.0]}')
-    assert response.json() == {"predictions": [3.5, 4.0, 5.5]}
-    body = '{"signature_name": "tensorflow/serving/regress", "examples": [{"x": 1.0}, {"x": 2.0}]}'
-    assert curl(server, "half_plus_three:regress", body).json() == {"results": [3.5, 4.0]}
-    response = curl(server, "half:predict", '{"instances": [1.0,5.0]}')
-    assert (response.status_code, "'half'" in response.json()["error"]) == (404, True)
-
-
-def test_examples_are_what_tensorflow_reads_and_classes_come_with_their_scores():
-    from tests.tensorflow_models import tf
-
-    specs = [TensorSpec(name=name, datatype="BYTES", shape=(-1,)) for name in ("inputs", "classes")]
-    signature = Signature(inputs=specs[:1], outputs=specs[1:])
-    codec = ClassifyCodec(
-        Contract("m", "1", signature, "serving_default", "tensorflow", False, 999)
-    )
-    body = {"context": {"ids": [1, True]}, "examples": [{"x": [1, 2.5], "image": b64(b"\xff")}]}
-    request = codec.decode((json.dumps(body).encode(), None))
-    features = tf.train.Example.FromString(request.inputs["inputs"][0]).features.feature
-    assert features["ids"].int64_list.value == [1, 1]
-    assert features["x"].float_list.value == [1, 2.5]
-    assert features["image"].bytes_list.value == [b"\xff"]
-    outputs = {"classes": np.array([["a", "b"]], object), "scores": np.float32([[0.75, 0.25]])}
-    assert codec.encode(outputs, request.form)[0] == b'{"results":[[["a",0.75],["b",0.25]]]}'
-
-
-def test_bytes_that_are_not_text_reach_tensorflow_and_come_back(server, tmp_path):
-    from tests.tensorflow_models import saved_model, tf
-
-    def invert(image_bytes):
-        pixels = tf.io.decode_png(image_bytes[0])
-        return {"png": tf.io.encode_png(255 - pixels)[None]}
-
-    spec = tf.TensorSpec([1], tf.string, "image_bytes")
-    pixels = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
-    png, inverse = (tf.io.encode_png(each).numpy() for each in (pixels, 255 - pixels))
-    saved = saved_model(tmp_path / "m", tf.Module(), serving_default=(invert, spec))
-    served = server.serve(files={"model": saved, "samples": npz(image_bytes=[png])})
-    assert served.report["verification"]["inputs"] == "samples"
-    response = curl(server, f"{served.name}:predict", json.dumps({"instances": [b64(png)]}))
-    assert response.json() == {"predictions": [b64(inverse)]}
-    assert served.post({"image_bytes": np.array([png], object)}).content.endswith(inverse)
-    with Client(server.url) as client:
-        assert client.infer(served.name, [png])["png"].tolist() == [inverse]

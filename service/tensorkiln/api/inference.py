@@ -1,6 +1,8 @@
 """The routes of the Open Inference Protocol."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tensorkiln import __version__
@@ -11,6 +13,8 @@ from tensorkiln.protocols.metadata import EXTENSIONS, tensors_metadata
 from tensorkiln.protocols.oip import OipCodec
 
 router = APIRouter(tags=["inference"])
+
+Signature = Annotated[str | None, Query(description="Another of a SavedModel's signatures")]
 
 _EXAMPLE = {
     "inputs": [{"name": "celsius", "datatype": "FP32", "shape": [3], "data": [-40, 0, 100]}]
@@ -38,7 +42,7 @@ async def server_metadata() -> dict[str, object]:
 
 
 async def model_metadata(
-    route: ModelRoute, services: Shared, signature: str | None = None
+    route: ModelRoute, services: Shared, signature: Signature = None
 ) -> dict[str, object]:
     """The inputs and outputs of the version that would answer, or of one of its signatures."""
     endpoint = await services.registry.describe(route)
