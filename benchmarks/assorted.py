@@ -12,8 +12,9 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
-from benchmarks.models import MINILM, Model, Tensors, floats, tokens
+from benchmarks.models import MINILM, Model, Tensors, floats
 from benchmarks.networks import Network
+from benchmarks.samples import sentences
 
 _FEATURES, _CLASSES = 32, 10
 _STEPS, _HIDDEN = 64, 128
@@ -121,7 +122,7 @@ def _texts(random: np.random.Generator, rows: int) -> Tensors:
 
 
 def _tokens_of_any_length(random: np.random.Generator, rows: int) -> Tensors:
-    return tokens(random, rows, int(random.integers(8, 129)))
+    return sentences(random, rows, int(random.integers(8, 129)))
 
 
 FOREST = Model("forest", _forest, _fractions, connections=64, feeds=16)
