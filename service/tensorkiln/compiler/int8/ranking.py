@@ -11,7 +11,7 @@ from tensorkiln.compiler.int8.layers import Layer
 from tensorkiln.compiler.int8.quantizer import Quantizer, switch_of
 from tensorkiln.tensors import Tensors
 
-_MOST_RUNS = 4
+_MOST_RUNS = 8
 
 
 @dataclass(frozen=True)
