@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+from functools import wraps
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,7 +58,7 @@ class Gated:
 
 
 def in_a_loop(test):
-    return lambda: asyncio.run(test())
+    return wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 @in_a_loop
@@ -123,3 +124,19 @@ async def test_a_job_that_is_withdrawn_does_not_fail_the_others_of_its_run():
     assert await engine.finish(2) == [[0], [2]]
     assert [engine.results[number].result()["y"].item() for number in (0, 2)] == [0, 2]
     assert not engine.results[1].done()
+
+
+@in_a_loop
+async def test_endless_runs_past_their_room_are_put_off_and_do_not_fail(monkeypatch):
+    monkeypatch.setattr("tensorkiln.serving.scheduler._STRAY_SECONDS", 0.01)
+    scheduler, engine = Scheduler(cores=1), Gated(steady=False, most_values=1)
+    engine.batcher.seconds_per_job = 1e-4
+    for number in range(6):
+        engine.ask(scheduler, number)
+    runs = [await engine.next_run() for _ in range(6)]
+    assert [run.cancel.requested for run in runs] == [False] * 3 + [True] * 2 + [False]
+    for run in runs:
+        run.end()
+    assert sorted(await engine.finish(2)) == [[3], [4]]
+    results = await asyncio.gather(*engine.results.values())
+    assert [each["y"].item() for each in results] == [*range(6)]

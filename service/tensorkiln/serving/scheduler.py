@@ -39,6 +39,8 @@ _MOST_CHARGE_SECONDS = 1
 # gives up its place, so that the model's other callers are served.
 _STRAY_SECONDS, _STRAY_FACTOR = 1, 20
 _STRAYS_PER_CORE = 3
+# With no room for another stray, such a run is stopped sooner, and tried again after all others.
+_PUT_OFF_SECONDS, _LAST_PRIORITY = 0.1, 2**63
 _BACKLOG_SECONDS = 1
 _DEFAULT_PRIORITY = 2
 
@@ -50,6 +52,7 @@ class _Run:
     jobs: list[Job]
     rows: int
     spread: bool = False
+    put_off: bool = False
     cancel: Cancel | None = None
     watch: asyncio.TimerHandle | None = None
     started: float = field(default_factory=monotonic)
@@ -213,18 +216,29 @@ class Scheduler:
         queue.lane.running_rows += run.rows
         self._threads.submit(self._run_on_thread, run)
         if not batcher.info.steady and batcher.info.streams is None:
-            usual = batcher.seconds_per_job * len(run.jobs)
-            delay = max(_STRAY_SECONDS, _STRAY_FACTOR * usual)
-            run.watch = self._loop.call_later(delay, self._set_aside, run)
+            self._watch(run)
+
+    def _watch(self, run: _Run) -> None:
+        least = _STRAY_SECONDS if self._may_stray(run.batcher) else _PUT_OFF_SECONDS
+        delay = max(least, _STRAY_FACTOR * run.batcher.seconds_per_job * len(run.jobs))
+        run.watch = self._loop.call_later(delay, self._set_aside, run)
+
+    def _may_stray(self, batcher: Batcher) -> bool:
+        return batcher.strays < _STRAYS_PER_CORE * self._cores
 
     def _set_aside(self, run: _Run) -> None:
         batcher = run.batcher
-        if batcher.strays < _STRAYS_PER_CORE * self._cores:
+        if self._may_stray(batcher):
             self._runs.remove(run)
             self._strays.add(run)
             batcher.running -= 1
             batcher.strays += 1
             self._start_runs()
+        elif run.cancel and _needs_places(batcher):
+            run.put_off = True
+            run.cancel.request()
+        else:
+            self._watch(run)
 
     def _share(self, batcher: Batcher, queue: Queue) -> int:
         """The rows that one run should take."""
@@ -262,19 +276,19 @@ class Scheduler:
         # An error's traceback leads back to the run.
         run.outcome = []
         if isinstance(outcome, list):
-            jobs[0].batch_rows = run.rows
+            next((job for job in jobs if job.done), jobs[0]).batch_rows = run.rows
             for job, outputs in zip(jobs, outcome, strict=True):
                 job.started, job.ended = run.started, run.ended
                 _complete(job, outputs)
-        elif len(jobs) == 1 or isinstance(outcome, DeviceLost | NotReady):
+        elif isinstance(outcome, DeviceLost | NotReady) or (len(jobs) == 1 and not run.put_off):
             for job in jobs:
                 _complete(job, outcome)
         else:
+            priority = _LAST_PRIORITY if len(jobs) == 1 else run.queue.priority
             for job in reversed(jobs):
                 if job.done:
                     job.alone = True
-                    lane, priority = run.queue.lane, run.queue.priority
-                    self._enlist(run.batcher, lane, priority, job).appendleft(job)
+                    self._enlist(run.batcher, run.queue.lane, priority, job).appendleft(job)
 
     def _wake(self, batcher: Batcher) -> None:
         def woken(loading: asyncio.Future[None]) -> None:
@@ -301,6 +315,12 @@ def _is_cheap(queue: Queue) -> bool:
 def _rows_on_loop(queue: Queue) -> int:
     large = any(array.nbytes > _COPY_BYTES for array in queue.jobs[0].inputs.values())
     return 1 if large else queue.lane.cheap_rows
+
+
+def _needs_places(batcher: Batcher) -> bool:
+    """Whether to stop long runs. Not before the usual is known, or at the cost of a child."""
+    waiting = any(queue.priority < _LAST_PRIORITY for queue in batcher.queues.values())
+    return waiting and batcher.seconds_per_job > 0 and not batcher.info.confined
 
 
 def _has_backlog(batcher: Batcher) -> bool:
