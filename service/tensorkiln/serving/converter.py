@@ -9,7 +9,9 @@ import pickle
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, thread_time
 from typing import Any, Literal
 
@@ -63,6 +65,7 @@ class Helpers:
     """What the converters of a process share."""
 
     def __init__(self, most: int) -> None:
+        self.most = most
         self.turn_on_loop = asyncio.Lock()
         self._vacancies = asyncio.Semaphore(most)
         self._idle: list[_Helper] = []
@@ -90,11 +93,13 @@ class Helpers:
 
 
 class Converter:
-    """One endpoint's. Each has one place in the line for the loop, so models take turns."""
+    """One endpoint's. Each has its places in the lines for the loop and for the helpers, and no
+    more, so models take turns.
+    """
 
     def __init__(self, contract: Contract, helpers: Helpers) -> None:
         self._contract, self._helpers = contract, helpers
-        self._place = asyncio.Lock()
+        self._place, self._places_at_helpers = asyncio.Lock(), asyncio.Semaphore(helpers.most)
         self._wary_until = 0.0
 
     async def convert(
@@ -106,18 +111,28 @@ class Converter:
         text: int,
     ) -> Any:
         """Call the codec on a message of `size` bytes, `text` of them as text."""
-        if text > (_WARY_BYTES if monotonic() < self._wary_until else ON_LOOP_BYTES):
+        work = partial(getattr(codec, method), *arguments)
+        if not self._needs_helper(text):
+            if size > ON_LOOP_BYTES:
+                return await asyncio.to_thread(work)
+            async with self._place, self._helpers.turn_on_loop:
+                await asyncio.sleep(0)
+                # One that stood ahead in the line may have been slow.
+                if not self._needs_helper(text):
+                    return self._timed(work)
+        async with self._places_at_helpers:
             return await self._helpers.ask((type(codec), self._contract, method, arguments))
-        if size > ON_LOOP_BYTES:
-            return await asyncio.to_thread(getattr(codec, method), *arguments)
-        async with self._place, self._helpers.turn_on_loop:
-            await asyncio.sleep(0)
-            before = thread_time()
-            try:
-                return getattr(codec, method)(*arguments)
-            finally:
-                if thread_time() - before > _SLOW_SECONDS:
-                    self._wary_until = monotonic() + _WARY_SECONDS
+
+    def _needs_helper(self, text: int) -> bool:
+        return text > (_WARY_BYTES if monotonic() < self._wary_until else ON_LOOP_BYTES)
+
+    def _timed(self, work: Callable[[], object]) -> object:
+        before = thread_time()
+        try:
+            return work()
+        finally:
+            if thread_time() - before > _SLOW_SECONDS:
+                self._wary_until = monotonic() + _WARY_SECONDS
 
 
 def _help() -> None:
