@@ -154,6 +154,26 @@ def test_an_answer_over_the_limit_is_refused(ones, lane, send):
     assert (refusal["code"], "--max-response" in refusal["error"]) == ("too_large", True)
 
 
+def test_answers_count_until_they_are_read(server, ones, send):
+    wires = [send(ask(ones, "", size=np.int64([5 * MIB]))) for _ in range(4)]
+    assert {wire.socket.recv(12) for wire in wires} == {b"HTTP/1.1 200", b"HTTP/1.1 503"}
+    assert figure(server, "held_bytes") <= 32 * MIB
+
+
+def test_a_client_that_retries_at_once_is_slowed(server, loop, double, send):
+    for _ in range(4):
+        send(spin(loop, "", FOREVER))
+    await_pending(server, 4)
+    began = time.monotonic()
+    wire = send(b"")
+    for _ in range(14):
+        wire.send(spin(loop, "", 1))
+        assert wire.reply()[0] == 503
+    assert time.monotonic() - began > 0.35
+    wire.send(spin(loop, "", 1) + ask(double, "", x=np.float32([4])))
+    assert (wire.reply()[0], wire.outputs()["y"]) == (503, [8])
+
+
 @pytest.mark.parametrize("part", ["head", "body"])
 def test_a_client_that_trickles_is_dropped(double, part, send):
     requests = [ask(double, lane, x=floats(1000)) for lane in ("", "?general")]

@@ -31,6 +31,8 @@ _JSON_REPLY = _JSON_HEAD + b"\r\n%s"
 _BINARY_REPLY = _BINARY_HEAD + b"\r\n%s"
 _COPY_BYTES = 1 << 14
 _CLIENT_LEFT = 499
+# Clients that retry at once would take the cores from the work that they are waiting for.
+_REFUSAL_SECONDS, _PROMPT_REFUSALS = 0.1, 10
 
 
 class _Turn:
@@ -65,6 +67,7 @@ class FastLane(Connection):
         self._version = 0
         self._exchange: _Exchange | None = None
         self._call: Call | None = None
+        self._next_refusal = 0.0
 
     def data_received(self, data: bytes) -> None:
         if self.receiving or not self.cycle.response_complete or self.flow.write_paused:
@@ -175,6 +178,16 @@ class FastLane(Connection):
             transport.write(_BINARY_REPLY % (self._version, len(body), json_length, body))
 
     def _reply(self, answer: Body | Exception) -> None:
+        if isinstance(answer, Overloaded):
+            now = self.loop.time()
+            earliest = now - _PROMPT_REFUSALS * _REFUSAL_SECONDS
+            self._next_refusal = max(self._next_refusal, earliest) + _REFUSAL_SECONDS
+            if self._next_refusal > now:
+                self.loop.call_at(self._next_refusal, self._write, answer.with_traceback(None))
+                return
+        self._write(answer)
+
+    def _write(self, answer: Body | Exception) -> None:
         turn, transport, exchange = self._turn, self.transport, self._exchange
         if transport.is_closing():
             return

@@ -13,6 +13,7 @@ from tensorkiln.protocols.oip_grpc_wire import InferRequest
 from tensorkiln.serving.batcher import Job, Result
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.counters import PENDING, PENDING_BYTES
+from tensorkiln.serving.limits import TRIFLE_BYTES
 
 if TYPE_CHECKING:
     from tensorkiln.serving.endpoint import Endpoint
@@ -109,6 +110,8 @@ class Call(msgspec.Struct, eq=False):
                 text += array.size * _TEXT_PER_VALUE
         try:
             self._check_size(size)
+            if size > self.size + TRIFLE_BYTES:
+                self._grow(size - self.size)
             if endpoint.binding:
                 outputs = endpoint.binding.outward(outputs)
             if text > AT_ONCE_TEXT or size > ON_LOOP_BYTES:
@@ -119,6 +122,14 @@ class Call(msgspec.Struct, eq=False):
                 self._encoded(self.codec.encode(outputs, self.form))
         except Exception as error:
             self._fail(error)
+
+    def _grow(self, size: int) -> None:
+        """Small requests can make large answers faster than those are encoded, or read."""
+        room = self.endpoint.commons.room
+        room.check(size, mine=self.size)
+        room.held += size
+        self.endpoint.tally.cells[PENDING_BYTES] += size
+        self.size += size
 
     def _encoded(self, answer: Any) -> None:
         self._check_size(len(answer[0] if type(answer) is tuple else answer))

@@ -9,13 +9,13 @@ from typing import Protocol
 
 from tensorkiln.errors import Overloaded
 
-# Less than a connection's own buffers, so there is nothing to save by refusing it.
-_TRIFLE_BYTES = 1 << 16
+TRIFLE_BYTES = 1 << 16
+"""Less than a connection's own buffers, so there is nothing to save by refusing it."""
 _SWEEP_SECONDS = 0.005
 
 
 class Room:
-    """The bytes of bodies that are arriving, requests that wait, and replies that lie unread."""
+    """The bytes of bodies that arrive, requests that wait, and answers until they are read."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
@@ -27,7 +27,7 @@ class Room:
         room at most, and there is always some left for the next.
         """
         crowded = self.held + kin + size > self.limit
-        if crowded and self.held > mine and (kin or mine + size > _TRIFLE_BYTES):
+        if crowded and self.held > mine and (kin or mine + size > TRIFLE_BYTES):
             raise Overloaded(
                 "the server holds too many bytes of requests (--max-queue-bytes); try again shortly"
             )
