@@ -1,7 +1,8 @@
 """A stencil gives what its codec gives, to the bit, or gives up."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from random import Random
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.server import encode_request
 from tests.sockets import Wire, request_bytes
 
 NUMERIC = [name for name, dtype in DTYPES.items() if dtype.kind in "fiu"]
+ALPHABET = b'0019-+.eE ,[]"\\:{}\n\0'
 ODD = [
     *("0", "-0", "-0.0", "1.0", "1e2", "1E-400", "1e39", "1e400", "65520", "16777217", "-1", "256"),
     *(str(2**63), str(2**64), str(-(2**63) - 1), "0.1", "01", "+1", "1.", ".5", "1 2", "", " 7 "),
@@ -90,6 +92,32 @@ def test_each_reply_gets_the_id_of_its_request(first):
     for text in ("é", "\\u0041", "\t", 'a","outputs":[{"name":"a"}],"z":"'):
         with pytest.raises(Misfit):
             reader.read([body("1"), body(text)])
+
+
+@pytest.mark.parametrize("kind", [OipCodec, PredictCodec])
+@pytest.mark.parametrize("datatype", ["FP32", "INT8"])
+def test_a_batch_of_altered_requests_is_answered_as_by_the_codec_or_not_at_all(kind, datatype):
+    codec, plain = codec_for(kind, datatype), body_for(kind, datatype, ["1", "20", "-3", "4"])
+    request = codec.decode((plain, None))
+    reader = JsonStencil(codec, plain, request)
+    writer = ReplyStencil(codec, request.inputs, request.form, reader.tag)
+    random, taken = Random(0), 0
+
+    def altered():
+        at, other = (random.randrange(len(reader.prefix), len(plain)) for _ in range(2))
+        piece = random.choice([b"", plain[other : other + 9], bytes([random.choice(ALPHABET)])])
+        body = plain[:at] + piece + plain[at + random.randrange(3) :]
+        return body if body.endswith(reader.suffix) else plain
+
+    for _ in range(10_000):
+        bodies = [altered(), altered()]
+        with suppress(Misfit):
+            inputs, tags = reader.read(bodies)
+            replies = writer.write(inputs, 2, tags)
+            decoded = [codec.decode((body, None)) for body in bodies]
+            assert replies == [codec.encode(each.inputs, each.form) for each in decoded], bodies
+            taken += bodies != [plain, plain]
+    assert taken > 50
 
 
 def test_two_broken_requests_do_not_make_two_whole_ones():

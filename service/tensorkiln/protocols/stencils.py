@@ -118,8 +118,10 @@ class BinaryStencil:
         if not request.inputs or not all(map(_is_numeric, request.inputs.values())):
             raise Misfit
         self.prefix, self._length = body[:json_length], len(body)
-        start, random = len(self.prefix), np.random.default_rng(0)
-        probe, trial = (self.prefix + random.bytes(len(body) - start) for _ in range(2))
+        start = len(self.prefix)
+        noise = np.random.default_rng(0).integers(256, size=len(body) - start, dtype=np.uint8)
+        # They differ in every byte, so an input that is in the JSON cannot seem to be in both.
+        probe, trial = self.prefix + noise.tobytes(), self.prefix + (~noise).tobytes()
         self._fields = []
         for name, array in codec.decode((probe, json_length)).inputs.items():
             if not (span := _only_span(probe, array.tobytes(), start)):
