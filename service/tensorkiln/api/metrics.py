@@ -3,23 +3,19 @@
 import asyncio
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, get_args
+from typing import NamedTuple, TypeAlias, get_args
 
 import psutil
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from tensorkiln.api.context import needs
 from tensorkiln.documents import State
 from tensorkiln.errors import NotFound, Unavailable
 from tensorkiln.serving import counters
-from tensorkiln.serving.counters import Key
 from tensorkiln.serving.engines.pool import Pool
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store.catalog import Catalog
@@ -27,8 +23,11 @@ from tensorkiln.store.versions import Version
 
 router = APIRouter(tags=["operations"])
 
+Totals: TypeAlias = dict[str, list[float]]
+"""Each version's cells, by the text of its labels."""
+
+_MEDIA_TYPE = "text/plain; version=0.0.4"
 _PUBLISH_SECONDS = 1
-_VERSION = ["model", "version"]
 _PHASES = {
     "decode": counters.DECODE_TIME,
     "queue": counters.QUEUE_TIME,
@@ -37,12 +36,12 @@ _PHASES = {
 }
 # In the order in which `Metrics.publish` gives them.
 _OF_WORKERS = (
-    (GaugeMetricFamily, "resident_memory_bytes", "Memory of the API process"),
-    (GaugeMetricFamily, "held_bytes", "Requests and replies that count for --max-queue-bytes"),
-    (GaugeMetricFamily, "engine_memory_bytes", "Memory of the loaded engines"),
-    (GaugeMetricFamily, "engine_budget_bytes", "This process's part of --memory-budget"),
-    (CounterMetricFamily, "engine_loads", "Engines that were loaded"),
-    (CounterMetricFamily, "engine_evictions", "Engines that were unloaded to make room"),
+    ("resident_memory_bytes", "gauge", "Memory of the API process"),
+    ("held_bytes", "gauge", "Requests and replies that count for --max-queue-bytes"),
+    ("engine_memory_bytes", "gauge", "Memory of the loaded engines"),
+    ("engine_budget_bytes", "gauge", "This process's part of --memory-budget"),
+    ("engine_loads_total", "counter", "Engines that were loaded"),
+    ("engine_evictions_total", "counter", "Engines that were unloaded to make room"),
 )
 
 
@@ -51,14 +50,6 @@ class _Compile(NamedTuple):
     state: str
     cached: bool
     seconds: float
-
-
-@dataclass(frozen=True)
-class _Scrape:
-    metrics: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.metrics
 
 
 class Metrics:
@@ -87,9 +78,9 @@ class Metrics:
         compiles = self._compiles
         # A process that no longer serves a model does not hear of its deletion.
         exists = {(name, each.number) for name in compiles for each in compiles[name]}
-        totals = {key: cells for key, cells in shared.totals().items() if key in exists}
+        totals = {_labels(*key): cells for key, cells in shared.totals().items() if key in exists}
         metrics = [*_of_requests(totals), *_of_compiles(compiles), *_of_workers(shared.published())]
-        return generate_latest(_Scrape(metrics))
+        return "".join(metrics).encode()
 
     def _read_catalog(self) -> None:
         """Only what has changed. In an outage of the store, the rest is still worth having."""
@@ -110,7 +101,7 @@ async def metrics(request: Request) -> Response:
     """Requests, latency, queues, batches, compiles and memory, in Prometheus's text format."""
     source: Metrics = request.state.metrics
     source.publish()
-    return Response(await asyncio.to_thread(source.text), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await asyncio.to_thread(source.text), media_type=_MEDIA_TYPE)
 
 
 def _compile_of(version: Version) -> _Compile:
@@ -119,62 +110,61 @@ def _compile_of(version: Version) -> _Compile:
     return _Compile(version.number, version.state, version.cached, 0 if version.cached else seconds)
 
 
-def _of_requests(totals: dict[Key, list[float]]) -> Iterator[Metric]:
-    requests = CounterMetricFamily(
-        "tensorkiln_requests", "Inference requests that ended", labels=[*_VERSION, "outcome"]
-    )
-    latency = HistogramMetricFamily(
-        "tensorkiln_request_seconds", "Time in the server of successes", labels=_VERSION
-    )
-    phases = CounterMetricFamily(
-        "tensorkiln_phase_seconds", "Where that time went", labels=[*_VERSION, "phase"]
-    )
-    batches = HistogramMetricFamily("tensorkiln_batch_rows", "Rows in each run", labels=_VERSION)
-    pending = GaugeMetricFamily(
-        "tensorkiln_pending_requests", "Requests that are queued or running", labels=_VERSION
-    )
-    for (name, number), cells in totals.items():
-        labels = [name, str(number)]
-        for outcome, count in zip(counters.OUTCOMES, cells, strict=False):
-            requests.add_metric([*labels, outcome], count)
-        for phase, cell in _PHASES.items():
-            phases.add_metric([*labels, phase], cells[cell])
-        buckets = _buckets(counters.LATENCY_BOUNDS, cells[counters.LATENCIES])
-        latency.add_metric(labels, buckets, cells[counters.SUCCESS_TIME])
-        buckets = _buckets(counters.BATCH_BOUNDS, cells[counters.BATCHES])
-        batches.add_metric(labels, buckets, cells[counters.BATCH_ROWS])
-        pending.add_metric(labels, cells[counters.PENDING])
-    yield from (requests, latency, phases, batches, pending)
+def _family(name: str, kind: str, meaning: str, samples: Iterable[str]) -> str:
+    """Each sample is what follows the name on its line. A model's name needs no escaping.
+
+    prometheus_client takes ten times as long, and holds the interpreter lock as it does.
+    """
+    name = f"tensorkiln_{name}"
+    return f"\n{name}".join([f"# HELP {name} {meaning}\n# TYPE {name} {kind}", *samples]) + "\n"
 
 
-def _buckets(bounds: Sequence[float], counts: list[float]) -> list[tuple[str, float]]:
+def _labels(name: str, number: int) -> str:
+    return f'model="{name}",version="{number}"'
+
+
+def _of_requests(totals: Totals) -> Iterator[str]:
+    outcomes = _split(totals, "outcome", {name: at for at, name in enumerate(counters.OUTCOMES)})
+    yield _family("requests_total", "counter", "Inference requests that ended", outcomes)
+    times = _histogram(totals, counters.LATENCY_BOUNDS, counters.LATENCIES, counters.SUCCESS_TIME)
+    yield _family("request_seconds", "histogram", "Time in the server of successes", times)
+    phases = _split(totals, "phase", _PHASES)
+    yield _family("phase_seconds_total", "counter", "Where that time went", phases)
+    rows = _histogram(totals, counters.BATCH_BOUNDS, counters.BATCHES, counters.BATCH_ROWS)
+    yield _family("batch_rows", "histogram", "Rows in each run", rows)
+    pending = (f"{{{labels}}} {cells[counters.PENDING]}" for labels, cells in totals.items())
+    yield _family("pending_requests", "gauge", "Requests that are queued or running", pending)
+
+
+def _split(totals: Totals, label: str, places: dict[str, int]) -> Iterator[str]:
+    for labels, cells in totals.items():
+        for value, place in places.items():
+            yield f'{{{labels},{label}="{value}"}} {cells[place]}'
+
+
+def _histogram(
+    totals: Totals, bounds: Sequence[float], buckets: slice, total: int
+) -> Iterator[str]:
     names = [*(str(float(bound)) for bound in bounds), "+Inf"]
-    return list(zip(names, accumulate(counts), strict=True))
+    for labels, cells in totals.items():
+        for bound, count in zip(names, accumulate(map(int, cells[buckets])), strict=True):
+            yield f'_bucket{{{labels},le="{bound}"}} {count}'
+        yield f"_count{{{labels}}} {count}"
+        yield f"_sum{{{labels}}} {cells[total]}"
 
 
-def _of_compiles(compiles: dict[str, list[_Compile]]) -> Iterator[Metric]:
-    states = GaugeMetricFamily("tensorkiln_versions", "Versions in each state", labels=["state"])
-    seconds = GaugeMetricFamily(
-        "tensorkiln_compile_seconds", "Time that a version's compile took", labels=_VERSION
-    )
-    cached = GaugeMetricFamily(
-        "tensorkiln_engine_cache_hit", "1 if the engine came from the cache", labels=_VERSION
-    )
-    counts = Counter(dict.fromkeys(get_args(State), 0))
-    for name, history in compiles.items():
-        for each in history:
-            counts[each.state] += 1
-            if each.state in ("ready", "failed"):
-                seconds.add_metric([name, str(each.number)], each.seconds)
-                cached.add_metric([name, str(each.number)], each.cached)
-    for state, count in counts.items():
-        states.add_metric([state], count)
-    yield from (states, seconds, cached)
+def _of_compiles(compiles: dict[str, list[_Compile]]) -> Iterator[str]:
+    every = {_labels(name, each.number): each for name in compiles for each in compiles[name]}
+    counts = Counter(each.state for each in every.values())
+    states = (f'{{state="{state}"}} {counts[state]}' for state in get_args(State))
+    yield _family("versions", "gauge", "Versions in each state", states)
+    ended = [(labels, each) for labels, each in every.items() if each.state in ("ready", "failed")]
+    seconds = (f"{{{labels}}} {each.seconds}" for labels, each in ended)
+    yield _family("compile_seconds", "gauge", "Time that a version's compile took", seconds)
+    cached = (f"{{{labels}}} {each.cached:d}" for labels, each in ended)
+    yield _family("engine_cache_hit", "gauge", "1 if the engine came from the cache", cached)
 
 
-def _of_workers(published: list[list[float]]) -> Iterator[Metric]:
-    for index, (family, name, meaning) in enumerate(_OF_WORKERS):
-        metric = family(f"tensorkiln_{name}", meaning, labels=["worker"])
-        for worker, figures in enumerate(published):
-            metric.add_metric([str(worker)], figures[index])
-        yield metric
+def _of_workers(published: list[list[float]]) -> Iterator[str]:
+    for about, figures in zip(_OF_WORKERS, zip(*published, strict=True), strict=False):
+        yield _family(*about, (f'{{worker="{at}"}} {figure}' for at, figure in enumerate(figures)))
