@@ -22,7 +22,8 @@ Document = TypeVar("Document")
 
 # From here on, making a Python object of every number is most of a request's cost.
 _BULK_BYTES = 4096
-NEGATIVE_ZERO = re.compile(rb"-0[^.\deE]")
+_FEW_OCCURRENCES = 16
+_NEGATIVE_ZERO = re.compile(rb"-0[^.\deE]")
 _TOKEN = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")(\s*:)?|[][{}]')
 _NOT_STRUCTURE = b"0123456789+-.,eE \t\r\n"
 _BUFFER_TYPES: dict[str, Any] = {"f": "d", "i": "i", "u": "u"}
@@ -68,15 +69,14 @@ class Bulk:
             if {*map(len, level)} != {size}:
                 raise ValueError
             self._lists += len(level)
-        dtype = wide_dtype(datatype)
-        values = np.frombuffer(data.as_buffer(of_type=_BUFFER_TYPES[dtype.kind]), dtype)
-        self._has_zero |= dtype.kind == "f" and not values.all()
+        values = wide_numbers(data, datatype)
+        self._has_zero |= values.dtype.kind == "f" and not values.all()
         return values
 
     def is_exact(self) -> bool:
         # simdjson flattens any nesting, so a list that was not counted means ragged data.
         return self._lists == _occurrences(self._text, "[") and not (
-            self._has_zero and NEGATIVE_ZERO.search(self._text)
+            self._has_zero and has_negative_zero(self._text)
         )
 
 
@@ -98,8 +98,7 @@ class JsonBody(Generic[Document]):
     def parse(self, text: bytes) -> Document:
         if len(text) > self._short and (document := self._parse_long(text)) is not None:
             return document
-        # The quick parsers read -0 as the integer 0, which has no sign.
-        if not NEGATIVE_ZERO.search(text):
+        if not has_negative_zero(text):
             try:
                 document = self._decode(text)
                 if not _is_surely_sound(text, self._max_depth):
@@ -147,6 +146,24 @@ def parse_anything(
         raise InvalidRequest(f"{what} is not valid: {str(error)[:300]}. Expected {form}") from None
 
 
+def wide_numbers(data: Any, datatype: str) -> Array:
+    """The values of a list that simdjson has parsed, flat however it is nested."""
+    dtype = wide_dtype(datatype)
+    return np.frombuffer(data.as_buffer(of_type=_BUFFER_TYPES[dtype.kind]), dtype)
+
+
+def has_negative_zero(text: bytes) -> bool:
+    """The quick parsers read -0 as the integer 0, which has no sign."""
+    if len(text) <= _BULK_BYTES:
+        return bool(_NEGATIVE_ZERO.search(text))
+    # The pattern stops at every minus sign, and takes nearly as long as the parser.
+    codes = np.frombuffer(text, np.uint8)
+    found = codes[:-2] == ord("-")
+    found &= codes[1:-1] == ord("0")
+    found &= codes[2:] != ord(".")
+    return bool(codes[2:][found].tobytes().translate(None, b"0123456789eE"))
+
+
 def _check_structure(text: bytes, max_depth: int) -> None:
     """For text that has been parsed. Parsers keep one value of a repeated key, and say nothing."""
     depth = 0
@@ -187,6 +204,11 @@ def _too_deep(max_depth: int) -> ValueError:
 
 
 def _occurrences(text: bytes, character: str) -> int:
+    """Skipping from one to the next is five times as quick, while there are few."""
+    at = -1
+    for count in range(_FEW_OCCURRENCES):
+        if (at := text.find(ord(character), at + 1)) < 0:
+            return count
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
 
 

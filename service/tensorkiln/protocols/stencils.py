@@ -6,7 +6,7 @@ protocol. It never explains a fault: it gives up, and leaves the messages to the
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -14,14 +14,13 @@ import simdjson
 
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.codec import Body, Codec, Decoded, OtherSignature
-from tensorkiln.protocols.json_body import NEGATIVE_ZERO
-from tensorkiln.protocols.json_tensors import TensorReader, to_json, wide_dtype
+from tensorkiln.protocols.json_body import has_negative_zero, wide_numbers
+from tensorkiln.protocols.json_tensors import TensorReader, to_json
 from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
 
 _LIST = re.compile(rb"\[[-+.\deE \t\r\n,\[\]]*\]")
 _NUMBER = re.compile(rb"[-+.\deE]+")
 _NOT_PUNCTUATION = b"-+.0123456789eE \t\r\n"
-_BUFFER_TYPES: dict[str, Any] = {"f": "d", "i": "i", "u": "u"}
 _STRING = re.compile(rb':\s*"([^"\\]*)"')
 # The characters that stand for themselves in a JSON string, whoever writes it.
 _VERBATIM = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
@@ -56,12 +55,10 @@ class _Field:
         punctuation = b"\0".join(lists).translate(None, _NOT_PUNCTUATION)
         if punctuation != b"\0".join([self.punctuation] * count):
             raise Misfit
-        text, dtype = b"[%s]" % b",".join(lists), wide_dtype(self.datatype)
+        text = b"[%s]" % b",".join(lists)
         try:
-            numbers: Any = simdjson.Parser().parse(text)
-            wide = np.frombuffer(numbers.as_buffer(of_type=_BUFFER_TYPES[dtype.kind]), dtype)
-            # It reads -0 as the integer 0, which has no sign.
-            if np.count_nonzero(wide) < wide.size and NEGATIVE_ZERO.search(text):
+            wide = wide_numbers(simdjson.Parser().parse(text), self.datatype)
+            if np.count_nonzero(wide) < wide.size and has_negative_zero(text):
                 raise Misfit
             return TensorReader(self.datatype, (count * self.shape[0], *self.shape[1:])).read(wide)
         except (ValueError, TypeError, RuntimeError):
