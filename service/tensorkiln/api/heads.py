@@ -7,14 +7,20 @@ import msgspec
 
 from tensorkiln.api.compression import reply_coding
 from tensorkiln.api.context import Services
-from tensorkiln.api.fastroutes import FAST_ROUTES
 from tensorkiln.api.prefix import without
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import Body, Codec
+from tensorkiln.protocols.oip import OipCodec
+from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.routes import Route, route_of
 
+# Each is a route of FastAPI's too. The groups are the model's name, and any version or alias.
+_ROUTES: dict[re.Pattern[bytes], type[Codec[Body, Body]]] = {
+    re.compile(rb"/v2/models/([\w.-]+)(?:/versions/([\w.-]+))?/infer"): OipCodec,
+    re.compile(rb"/v1/models/([\w.-]+)(?:/(?:versions|labels)/([\w.-]+))?:predict"): PredictCodec,
+}
 _HEADER_LENGTH = HEADER_LENGTH.encode()
 _NOT_PLAIN = {b"expect", b"transfer-encoding", b"content-encoding", b"upgrade"}
 # A proxy gives these new values in every request, and the values have no bearing on the verdict.
@@ -98,7 +104,7 @@ class _Parsed:
 
 def _judge(parsed: _Parsed, services: Services) -> Head | None:
     url = without(services.settings.root_path, parsed.url.decode("latin-1")).encode("latin-1")
-    matches = ((pattern.fullmatch(url), codec) for pattern, codec in FAST_ROUTES.items())
+    matches = ((pattern.fullmatch(url), codec) for pattern, codec in _ROUTES.items())
     path, codec = next((match for match in matches if match[0]), (None, None))
     headers = dict(parsed.fields)
     plain = len(headers) == len(parsed.fields) and _NOT_PLAIN.isdisjoint(headers)
