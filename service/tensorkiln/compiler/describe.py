@@ -25,7 +25,9 @@ def describe_first(workshop: Workshop, folder: Path, level: Optimization, artefa
     imported, trials = workshop.imported, workshop.trials
     model, seen = _watch(workshop, folder, {})
     with workshop.stage("inspect"), pictures.dispensable():
-        pictures.record_types(imported, seen, artefacts, in_source=trials.reference == "onnx")
+        # A rebuild starts from the portable model, and has no picture of the upload.
+        in_source = trials.reference == "onnx" and not workshop.task.portable
+        pictures.record_types(imported, seen, artefacts, in_source=in_source)
         pictures.record_optimized(model, workshop.plain.provider, seen, artefacts)
         if not trials.unverifiable:
             steps = itertools.chain(_levels_below(workshop, level), [(level.name, model)])
