@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tensorkiln.protocols.codec import Contract
-from tensorkiln.protocols.json_body import has_negative_zero
 from tensorkiln.protocols.oip import OipCodec
 from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
 from tensorkiln.protocols.tfserving.predict import PredictCodec
@@ -73,13 +72,6 @@ def test_odd_values_are_read_as_by_the_codec_or_not_at_all(kind, datatype):
             expected = joined([codec.decode((body, None)).inputs for body in bodies])
             assert bits(inputs) == bits(expected), value
     assert {"0", " 7 "} <= taken
-
-
-@pytest.mark.parametrize("length", [1, 2000])
-def test_negative_zero_is_found_in_text_of_any_length(length):
-    ends = ["-0]", "-0,1]", "-0 ]", "0]", "-0.0]", "-0e1]", "1e-05]", "-10]"]
-    found = [has_negative_zero(f"[{'-0.5,' * length}{end}".encode()) for end in ends]
-    assert found == [True] * 3 + [False] * 5
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import threading
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -29,11 +30,24 @@ _NOT_STRUCTURE = b"0123456789+-.,eE \t\r\n"
 _BUFFER_TYPES: dict[str, Any] = {"f": "d", "i": "i", "u": "u"}
 
 
+class _Kept(threading.local):
+    """A new parser spends a fifth of its time on page faults. This one's buffers stay."""
+
+    MOST_BYTES = 4 << 20
+
+    def __init__(self) -> None:
+        self.parser = simdjson.Parser()
+
+
+_kept = _Kept()
+
+
 class Bulk:
     """A large body, whose numbers go straight into arrays. It raises at whatever is unusual."""
 
     def __init__(self, text: bytes, max_depth: int) -> None:
-        self.root: Any = simdjson.Parser().parse(text)
+        parser = _kept.parser if len(text) <= _Kept.MOST_BYTES else simdjson.Parser()
+        self.root: Any = parser.parse(text)
         self._text, self._max_depth = text, max_depth
         self._lists = 0
         self._has_zero = False
