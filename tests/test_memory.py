@@ -174,6 +174,17 @@ def test_weights_overwritten_in_place_give_no_wrong_answer(tight, proto, inputs)
     delete(served)
 
 
+def test_a_file_that_was_only_touched_is_opened_again_and_not_rebuilt(tight):
+    proto = wide(5, 2)
+    served = tight.serve(proto)
+    (tight.data_dir / "blobs" / build_of(tight, served)["files"]["weights.bin"]).touch()
+    wait_for(lambda: served.post(WIDE).is_success)
+    assert_close(served.infer(WIDE), reference(proto, WIDE))
+    assert tight.model(served.name).engine["optimization"] == "all"
+    assert f"{served.name} version 1 has a new engine" not in tight.log
+    delete(served)
+
+
 def test_an_engine_that_the_runtime_refuses_gives_way_to_the_portable_model(tight):
     served = tight.serve(mlp(), promote=False, optimize="basic")
     build, nonsense = build_of(tight, served), b"not a model"

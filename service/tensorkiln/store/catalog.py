@@ -11,6 +11,7 @@ from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
 from tensorkiln.store.mirror import Mirror
+from tensorkiln.store.outcomes import sharing
 from tensorkiln.store.routing import (
     Reference,
     Routing,
@@ -174,6 +175,11 @@ class Catalog:
             blobs = [rows.remove_version(connection, name, number) for number in numbers]
         uses.free(self._database, self._blobs, set().union(*blobs))
         return numbers
+
+    def announce(self, recipe: str) -> None:
+        """Have every process look again at what should run the versions of this recipe."""
+        with self._database.change(sharing(recipe)):
+            pass
 
     def sweep(self) -> None:
         """Free what a crash left behind."""

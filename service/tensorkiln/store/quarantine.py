@@ -32,9 +32,3 @@ def impose(database: Database, prefix: str, reason: str, seconds: float | None) 
             portable.quarantine = Quarantine(reason=reason, until=until, strikes=strikes + 1)
             update = portables.update().filter_by(recipe=row.recipe)
             connection.execute(update.values(document=portable.model_dump(mode="json")))
-
-
-def announce_end(database: Database, recipe: str) -> None:
-    """A term ends by the clock. This has every process look at it again."""
-    with database.change(sharing(recipe)):
-        pass

@@ -153,7 +153,7 @@ class Loader:
             )
         warmup = {name: blob for name, blob in portable.files.items() if name == WARMUP_FILE}
         held = EngineFiles(self._store.blobs, files | warmup)
-        cell, on_damage = self._cell(info, held), partial(self._restore, version, key)
+        cell, on_damage = self._cell(info, held), partial(self._reopen, version.recipe, key)
         engine = ManagedEngine(
             self.pool, self.watchdog, version.recipe, portable.signature, held, cell, on_damage
         )
@@ -179,11 +179,11 @@ class Loader:
         own = _CHILD_BYTES + _CHILD_BYTES_PER_CORE * cores + _CHILD_COPIES * files.size
         return Cell(plan, files.folder, self._store.blobs.scratch, own + settings.run_memory)
 
-    def _restore(self, version: Version, key: str) -> None:
-        """The change to the catalog has every process open the version afresh."""
-        log.error("a file of %s was changed in place; it will be rebuilt", version.name)
+    def _reopen(self, recipe: str, key: str) -> None:
+        """Opening checks the hashes again, and has whatever fails them fetched or rebuilt."""
+        log.error("a file of the engine %s was changed in place", recipe[:12])
         self._opened.pop(key, None)
-        self._store.jobs.rebuild(version, self._target.id)
+        self._store.catalog.announce(recipe)
 
 
 def _repeat(seconds: float, chore: Callable[[], None]) -> None:

@@ -7,6 +7,7 @@ one run, where otherwise the whole server would be killed.
 
 import ctypes
 import gc
+import os
 import platform
 import re
 import resource
@@ -33,6 +34,7 @@ _CROWDED = 0.75
 _REQUEST_GROWTH = 8
 # Inputs that differ by less than this factor count as being of one size.
 _MARKEDLY = 1.25
+_M_TRIM_THRESHOLD = -1
 _MAP_LIMIT = Path("/proc/sys/vm/max_map_count")
 _EXHAUSTED = re.compile(
     r"bad.alloc|MemoryError|Available memory of|OOM when|out of memory"
@@ -147,5 +149,12 @@ def give_back() -> None:
 
 
 def _trim_heap() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    # That spares the top of each thread's own heap, which only a large `free` there gives back.
+    if threshold := os.environ.get("MALLOC_TRIM_THRESHOLD_"):
+        libc.mallopt(_M_TRIM_THRESHOLD, 0)
+        bytearray(1 << 17)
+        libc.mallopt(_M_TRIM_THRESHOLD, int(threshold))

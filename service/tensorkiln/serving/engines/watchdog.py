@@ -67,7 +67,7 @@ class Watchdog:
         for recipe, until in list(self.terms.items()):
             if until < time.time():
                 with suppress(Unavailable):
-                    quarantine.announce_end(self._store.database, recipe)
+                    self._store.catalog.announce(recipe)
                     del self.terms[recipe]
 
     def check_runs(self) -> None:
