@@ -95,6 +95,15 @@ def test_a_tolerance_needs_samples_and_a_free_hand(server):
         assert response.status_code == 400 and "tolerance" in response.json()["error"]
 
 
+def test_an_empty_request_to_a_recurrent_model_is_refused_before_the_runtime_aborts(server):
+    graph = "(float[L, N, 3] x) => (float[L, 1, N, 2] y) { y = GRU<hidden_size = 2>(x, w, r) }"
+    served = server.serve(model(graph, w=(1, 6, 3), r=(1, 6, 2)))
+    for shape in ((0, 2, 3), (2, 0, 3)):
+        response = served.post({"x": floats(*shape)})
+        assert response.status_code == 400 and "is empty" in response.json()["error"]
+    assert served.infer({"x": floats(2, 2, 3)})["y"].shape == (2, 1, 2, 2)
+
+
 def saved(proto, folder):
     onnx.save(proto, folder / "source.onnx")
     return folder / "source.onnx"

@@ -172,6 +172,8 @@ class EngineInfo(BaseModel, frozen=True):
     cuda_graphs: bool = False
     checks_indexes: bool = False
     """The graph has extra outputs that tell of an index out of range."""
+    refuses_empty: bool = False
+    """ONNX Runtime's recurrent ops end the process on a tensor with no values."""
     backed_to: float | None = None
     """If set, a plain engine takes unusual inputs, and checks each new shape to this error."""
     input_ranges: dict[str, tuple[float, float]] = {}

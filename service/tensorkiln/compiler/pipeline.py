@@ -178,6 +178,7 @@ class Compilation:
             optimization="none",
             batching=False,
             batching_reason="",
+            refuses_empty=traits.is_recurrent(imported.model),
             steady=steady,
             parallel=not trials.cases or trials.slowest > _PARALLEL_SECONDS,
             streams=_GPU_STREAMS if on_gpu else None,

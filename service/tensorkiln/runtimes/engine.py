@@ -85,15 +85,19 @@ class _Adaptive(Protocol):
     def prepare(self, inputs: Tensors) -> None: ...
 
 
-class Alarmed:
-    """Fails on an index out of range, where the runtime alone would go on."""
+class Guarded:
+    """Fails on inputs that the runtime alone would answer with nonsense, or crash on."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, refuses_empty: bool) -> None:
         self.engine = engine
+        self._refuses_empty = refuses_empty
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
     ) -> Tensors:
+        for name, array in inputs.items() if self._refuses_empty else ():
+            if not array.size:
+                raise InferenceFailed(f"input {name!r} is empty, which a recurrent op cannot take")
         outputs = self.engine.run(inputs, spread=spread, cancel=cancel)
         for alarm in [name for name in outputs if name.startswith(ALARM)]:
             if outputs.pop(alarm).any():
@@ -109,17 +113,18 @@ def load_compiled(info: EngineInfo, folder: Path, cores: int) -> Engine:
     load = pkgutil.resolve_name(_ON_GPU if info.device == "cuda" else COMPILED[info.runtime])
     engine: Engine = load(info, folder, cores)
     if info.checks_indexes:
-        engine = Alarmed(engine)
+        engine = Guarded(engine, refuses_empty=False)
     if info.backed_to:
         engine = pkgutil.resolve_name(_BACKED)(engine, info, folder, cores)
-    return engine
+    return Guarded(engine, refuses_empty=True) if info.refuses_empty else engine
 
 
 def prepare(engine: Engine, inputs: Tensors) -> None:
     """Have an engine that adapts to the shapes it meets do so for these now."""
-    inner = engine.engine if isinstance(engine, Alarmed) else engine
-    if isinstance(inner, _Adaptive):
-        inner.prepare(inputs)
+    while isinstance(engine, Guarded):
+        engine = engine.engine
+    if isinstance(engine, _Adaptive):
+        engine.prepare(inputs)
 
 
 def load_on_framework(

@@ -43,6 +43,11 @@ def random_node(model: onnx.ModelProto) -> onnx.NodeProto | None:
     return None
 
 
+def is_recurrent(model: onnx.ModelProto) -> bool:
+    """Those in a branch do not count: the branch may be there to keep empty inputs from them."""
+    return any(node.op_type in ("GRU", "LSTM", "RNN") for node in model.graph.node)
+
+
 def takes_any_values(model: onnx.ModelProto, signature: Signature) -> bool:
     """Floats of fixed shapes, none of which becomes an index or a category."""
     choosy = ("Cast", "CastLike", "ArgMax", "ArgMin", "TopK", "OneHot")
