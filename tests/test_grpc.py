@@ -21,6 +21,7 @@ from tests.sockets import Wire, request_bytes
 from tests.strain import ENDLESS, FOREVER, until_busy
 
 ECHO = "(float[] x) => (float[] y) { y = Identity(x) }"
+ZEROS = "(int64[1] x) => (float[N] y) { y = ConstantOfShape(x) }"
 API, ADMIN = [("authorization", "Bearer api")], [("authorization", "Bearer admin")]
 _UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
 
@@ -51,6 +52,7 @@ def guarded(tmp_path_factory):
     """Two workers, with keys and low limits."""
     keys = ("--api-key", "api", "--admin-key", "admin")
     limits = ("--max-request", "1MiB", "--max-elements", "5000", "--client-timeout", "1")
+    limits += ("--max-queue-bytes", "8MiB")
     own = Server(
         tmp_path_factory.mktemp("grpc"), "--grpc-port", "0", "--workers", "2", *keys, *limits
     )
@@ -209,8 +211,7 @@ def test_a_length_that_is_only_announced_takes_no_memory(server, echo):
 
 
 def test_a_small_reply_does_not_wait_for_a_large_one(server):
-    graph = "(int64[1] x) => (float[N] y) { y = ConstantOfShape(x) }"
-    name = server.serve(model(graph)).name
+    name = server.serve(model(ZEROS)).name
     with Http2(server) as wire:
         wire.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
         large = wire.ask(framed(infer_request(name, np.int64([1 << 22]))))
@@ -328,6 +329,15 @@ def test_a_stream_goes_on_after_a_message_that_is_too_large(guarded):
         first, refused, *rest = stub.ModelStreamInfer(iter(requests), metadata=API)
     assert "--max-request" in refused.error_message
     assert [each.infer_response.outputs[0].shape for each in (first, *rest)] == [[1], [3], [5000]]
+
+
+def test_replies_that_are_not_read_are_bounded(guarded):
+    request = framed(infer_request(guarded.serve(model(ZEROS)).name, np.int64([3 << 18])))
+    with Http2(guarded) as wire:
+        wire.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})
+        numbers = [wire.ask(request, headers=dict(API)) for _ in range(5)]
+        codes = sorted(wire.reply(number).headers["tensorkiln-code"] for number in numbers)
+    assert codes == ["client_stalled"] * 2 + ["overloaded"] * 3
 
 
 def test_a_stalled_call_ends_and_then_its_idle_connection(guarded):

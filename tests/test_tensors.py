@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tensorkiln.tensors import DTYPES, FLOATS
 from tests.networks import ONNX_TYPES, floats, model
-from tests.server import Served, decode_reply
+from tests.server import Served, decode_reply, encode_request
 
 
 @pytest.fixture(scope="module", params=["fast lane", "FastAPI"])
@@ -203,6 +203,14 @@ def test_chosen_outputs_with_json_and_binary_mixed(echo):
     for value, words in [("9999", "past the end"), ("-1", "must be a number")]:
         headers = {"Inference-Header-Content-Length": value}
         assert words in send(echo["pair"], head, **headers).json()["error"]
+
+
+@pytest.mark.parametrize("coding", ["identity", "gzip"])
+def test_a_long_binary_reply_is_sent_in_pieces(echo, coding):
+    a, b = np.random.default_rng(0).random((2, 50_000, 2), np.float32)
+    body, headers = encode_request({"a": a, "b": b}, binary=True)
+    response = send(echo["pair"], body, **headers, **{"accept-encoding": coding})
+    assert response.content.endswith((a + b).tobytes() + (a - b).tobytes())
 
 
 def test_binary_values_are_checked_too(echo):

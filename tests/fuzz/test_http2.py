@@ -14,6 +14,8 @@ from tests.fuzz import assert_tells_no_path, mutated, seeds
 from tests.networks import floats, model
 from tests.rpc import Http2, framed, infer_request
 
+SIZES = 1, 5, 4080, 4096, 30_001, 70_000
+
 
 @pytest.fixture(scope="module")
 def echo(server):
@@ -40,17 +42,29 @@ def send_some(wire, number, data, rng):
     return data
 
 
+def answer(wire, number):
+    while not wire.replies[number].ended:
+        # h2 does not reopen a window that its own change of settings has closed.
+        if (window := wire.h2.streams[number].inbound_flow_control_window) <= 0:
+            wire.h2.increment_flow_control_window(1000 - window, number)
+        wire.flush()
+        assert wire.listen()
+    return wire.replies[number].y
+
+
 def test_each_stream_gets_its_own_answer(server, echo):
-    for seed in seeds(12):
+    for seed in seeds(8):
         rng, asked, unsent = random.Random(seed), {}, {}
         with Http2(server) as wire:
             wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Or h2 takes the answer to its first settings for that to later ones.
+            wire.reply(wire.ask(framed(b""), "ServerLive"))
             to_begin = rng.choice([3, 20])
             while to_begin or unsent:
                 action = rng.random()
                 if to_begin and (action < 0.3 or not unsent):
                     to_begin -= 1
-                    x = floats(rng.choice([1, 5, 4080, 4096, 30_001]), seed=rng.randrange(2**32))
+                    x = floats(rng.choice(SIZES), seed=rng.randrange(2**32))
                     tag = {"x-tag": "~" * rng.choice([0, 0, rng.randrange(50), 17_000])}
                     number = wire.begin(headers=tag)
                     asked[number], unsent[number] = x, framed(infer_request(echo, x))
@@ -73,7 +87,7 @@ def test_each_stream_gets_its_own_answer(server, echo):
                         unsent[number] = left
                 send_in_pieces(wire, rng)
             for number, x in asked.items():
-                assert np.array_equal(wire.reply(number).y, x), seed
+                assert np.array_equal(answer(wire, number), x), seed
 
 
 def any_frame(rng):

@@ -11,7 +11,7 @@ from tensorkiln.api.context import Services
 from tensorkiln.api.visits import note
 from tensorkiln.errors import DeadlineExceeded, InvalidRequest
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
-from tensorkiln.protocols.codec import Body, Codec
+from tensorkiln.protocols.codec import Codec, HttpCodec, ReplyBody
 from tensorkiln.serving.converter import ON_LOOP_BYTES
 from tensorkiln.serving.endpoint import Answer, Endpoint, Message
 from tensorkiln.serving.routes import Route
@@ -30,8 +30,8 @@ async def answer(
 
 
 async def answer_http(
-    services: Services, route: Route, kind: type[Codec[Body, Body]], request: Request
-) -> tuple[Body, int]:
+    services: Services, route: Route, kind: type[HttpCodec], request: Request
+) -> tuple[ReplyBody, int]:
     """Read the body and answer it, unless the client leaves first. Also gives the version."""
     given = request.headers.get(HEADER_LENGTH)
     if given is not None and not (given.isascii() and given.isdigit() and len(given) < 19):

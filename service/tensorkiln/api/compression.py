@@ -6,6 +6,7 @@ import zlib
 from collections.abc import AsyncIterator
 
 from tensorkiln.errors import InvalidRequest
+from tensorkiln.protocols.pieces import Content
 
 CODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 """Each with the window bits by which zlib knows it."""
@@ -27,8 +28,8 @@ def reply_coding(accept_encoding: str) -> str | None:
     return next((name for name in best if name in CODINGS), None)
 
 
-def compress(body: bytes, coding: str) -> bytes:
-    return zlib.compress(body, zlib.Z_BEST_SPEED, CODINGS[coding])
+def compress(body: Content, coding: str) -> bytes:
+    return zlib.compress(bytes(body), zlib.Z_BEST_SPEED, CODINGS[coding])
 
 
 async def expanded(chunks: AsyncIterator[bytes | memoryview], coding: str) -> AsyncIterator[bytes]:

@@ -19,7 +19,8 @@ from tensorkiln.api.replies import VERSION
 from tensorkiln.api.visits import Visit
 from tensorkiln.errors import Overloaded
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
-from tensorkiln.protocols.codec import Body
+from tensorkiln.protocols.codec import ReplyBody
+from tensorkiln.protocols.pieces import Content, pieces_of
 from tensorkiln.serving.call import Call
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.endpoint import Endpoint
@@ -150,7 +151,7 @@ class FastLane(Connection):
         if not (head.small and exchange.endpoint.offer(head.codec, *message, reply)):
             self._call = exchange.endpoint.submit(head.codec, message, len(body), reply)
 
-    def _compress(self, answer: Body | Exception) -> None:
+    def _compress(self, answer: ReplyBody | Exception) -> None:
         assert self._head.coding
         if isinstance(answer, Exception):
             self._reply(answer)
@@ -160,7 +161,7 @@ class FastLane(Connection):
             work = self.loop.run_in_executor(None, compress, answer[0], self._head.coding)
             work.add_done_callback(lambda done: self._reply((done.result(), answer[1])))
 
-    def _reply_bare(self, answer: Body | Exception) -> None:
+    def _reply_bare(self, answer: ReplyBody | Exception) -> None:
         turn, transport = self._turn, self.transport
         if transport.is_closing():
             return
@@ -177,7 +178,7 @@ class FastLane(Connection):
         else:
             transport.write(_BINARY_REPLY % (self._version, len(body), json_length, body))
 
-    def _reply(self, answer: Body | Exception) -> None:
+    def _reply(self, answer: ReplyBody | Exception) -> None:
         if isinstance(answer, Overloaded):
             now = self.loop.time()
             earliest = now - _PROMPT_REFUSALS * _REFUSAL_SECONDS
@@ -187,7 +188,7 @@ class FastLane(Connection):
                 return
         self._write(answer)
 
-    def _write(self, answer: Body | Exception) -> None:
+    def _write(self, answer: ReplyBody | Exception) -> None:
         turn, transport, exchange = self._turn, self.transport, self._exchange
         if transport.is_closing():
             return
@@ -195,6 +196,7 @@ class FastLane(Connection):
         turn.response_complete = True
         self.progress = ACTIVE
         visit = exchange.visit if exchange else None
+        body: Content
         if isinstance(answer, Exception):
             visit = visit or self.services.observer.begin(self._head.url, self._head.fields)
             with visit:
@@ -212,9 +214,9 @@ class FastLane(Connection):
             head += visit.answered(status, endpoint.name, endpoint.number)
         head += b"\r\n" if turn.keep_alive else b"connection: close\r\n\r\n"
         if len(body) < _COPY_BYTES:
-            transport.write(head + body)
+            transport.write(head + bytes(body))
         else:
-            transport.writelines((head, body))
+            transport.writelines((head, *pieces_of(body)))
         if not turn.keep_alive:
             transport.close()
         elif self.pipeline:

@@ -10,14 +10,14 @@ from tensorkiln.api.context import Services
 from tensorkiln.api.prefix import without
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
-from tensorkiln.protocols.codec import Body, Codec
+from tensorkiln.protocols.codec import HttpCodec
 from tensorkiln.protocols.oip import OipCodec
 from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.routes import Route, route_of
 
 # Each is a route of FastAPI's too. The groups are the model's name, and any version or alias.
-_ROUTES: dict[re.Pattern[bytes], type[Codec[Body, Body]]] = {
+_ROUTES: dict[re.Pattern[bytes], type[HttpCodec]] = {
     re.compile(rb"/v2/models/([\w.-]+)(?:/versions/([\w.-]+))?/infer"): OipCodec,
     re.compile(rb"/v1/models/([\w.-]+)(?:/(?:versions|labels)/([\w.-]+))?:predict"): PredictCodec,
 }
@@ -33,7 +33,7 @@ _REMEMBERED_HEADS = 1024
 
 class Head(msgspec.Struct, frozen=True):
     route: Route
-    codec: type[Codec[Body, Body]]
+    codec: type[HttpCodec]
     length: int
     json_length: int | None
     url: bytes

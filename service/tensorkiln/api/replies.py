@@ -4,12 +4,14 @@ import asyncio
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 
 from tensorkiln.api.answering import answer_http
 from tensorkiln.api.compression import compress, reply_coding
 from tensorkiln.api.context import Services
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
-from tensorkiln.protocols.codec import Body, Codec
+from tensorkiln.protocols.codec import HttpCodec
+from tensorkiln.protocols.pieces import Pieces
 from tensorkiln.serving.routes import Route
 
 VERSION = "tensorkiln-version"
@@ -17,7 +19,7 @@ VERSION = "tensorkiln-version"
 
 
 async def reply(
-    services: Services, route: Route, kind: type[Codec[Body, Body]], request: Request
+    services: Services, route: Route, kind: type[HttpCodec], request: Request
 ) -> Response:
     (content, json_length), version = await answer_http(services, route, kind, request)
     headers = {VERSION: str(version)}
@@ -27,6 +29,9 @@ async def reply(
     if json_length is None:
         return Response(content, 200, headers, "application/json")
     headers[HEADER_LENGTH] = str(json_length)
+    headers["content-length"] = str(len(content))
+    if isinstance(content, Pieces):
+        return StreamingResponse(content.pieces, 200, headers, "application/octet-stream")
     return Response(content, 200, headers, "application/octet-stream")
 
 

@@ -4,10 +4,12 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
+from tensorkiln.protocols.pieces import Content
 from tensorkiln.tensors import Signature, Tensors
 
 Body: TypeAlias = tuple[bytes, int | None]
 """An HTTP body, and the length of its JSON if binary data follows that."""
+ReplyBody: TypeAlias = tuple[Content, int | None]
 
 JSON_DEPTH = 64
 
@@ -53,3 +55,6 @@ class Codec(Protocol[Message_contra, Answer_co]):
     def decode(self, message: Message_contra, /) -> Decoded: ...
 
     def encode(self, outputs: Tensors, form: Any, /) -> Answer_co: ...
+
+
+HttpCodec: TypeAlias = Codec[Body, ReplyBody]

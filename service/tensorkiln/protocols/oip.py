@@ -11,7 +11,7 @@ from msgspec import UNSET
 
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH, to_binary, to_element
-from tensorkiln.protocols.codec import Body, Contract, Decoded
+from tensorkiln.protocols.codec import Body, Contract, Decoded, ReplyBody
 from tensorkiln.protocols.json_body import Bulk, JsonBody
 from tensorkiln.protocols.json_tensors import (
     has_non_finite,
@@ -26,6 +26,7 @@ from tensorkiln.protocols.oip_request import (
     scheduled,
     wanted_outputs,
 )
+from tensorkiln.protocols.pieces import content_of
 from tensorkiln.protocols.ports import Ports, faulty, repeated
 from tensorkiln.tensors import DATATYPES, FREE, Shape, Tensors, TensorSpec
 
@@ -87,7 +88,7 @@ class OipCodec:
         cheap = all(binary and classes is None for _, binary, classes in wanted)
         return scheduled(tensors, (wanted, request.id), parameters, binary=cheap)
 
-    def encode(self, tensors: Tensors, form: tuple[Wanted, str | None]) -> Body:
+    def encode(self, tensors: Tensors, form: tuple[Wanted, str | None]) -> ReplyBody:
         wanted, request_id = form
         outputs: list[dict[str, Any]] = []
         blocks: list[memoryview] = []
@@ -114,7 +115,7 @@ class OipCodec:
                 if isinstance(output.get("data"), np.ndarray):
                     output["data"] = to_json_with_non_finite(output["data"])
             text = orjson.dumps(reply, option=_NUMPY)
-        return (b"".join([text, *blocks]), len(text)) if blocks else (text, None)
+        return (content_of([text, *blocks]), len(text)) if blocks else (text, None)
 
     def _decode_raw(self, body: bytes) -> Decoded:
         """The body is the bytes of the only input, and the reply is binary."""

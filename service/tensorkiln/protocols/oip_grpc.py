@@ -20,6 +20,7 @@ from tensorkiln.protocols.oip_request import (
     scheduled,
     wanted_outputs,
 )
+from tensorkiln.protocols.pieces import Content
 from tensorkiln.protocols.ports import Ports, faulty, repeated
 from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
 
@@ -101,7 +102,7 @@ class GrpcCodec:
         cheap = as_raw and all(classes is None for _, _, classes in wanted)
         return scheduled(tensors, (wanted, as_raw, request.id), parameters, binary=cheap)
 
-    def encode(self, tensors: Tensors, form: tuple[Wanted, bool, str]) -> bytes:
+    def encode(self, tensors: Tensors, form: tuple[Wanted, bool, str]) -> Content:
         wanted, raw, request_id = form
         arrays = [
             tensors[name] if top is None else top.top(tensors[name]) for name, _, top in wanted

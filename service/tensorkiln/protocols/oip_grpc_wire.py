@@ -12,6 +12,7 @@ import msgspec
 
 from tensorkiln.errors import InvalidRequest, KilnError
 from tensorkiln.protocols.messages import message, parse
+from tensorkiln.protocols.pieces import Content, Piece, content_of, pieces_of
 
 _Request = message("inference.ModelInferRequest")
 Response = message("inference.ModelInferResponse")
@@ -59,17 +60,18 @@ def read_request(data: memoryview, timeout: float | None = None) -> InferRequest
     return InferRequest(parse(_Request, b"".join(head)), b"".join(rest), raw, timeout)
 
 
-def write_response(head: bytes, request_id: str, raw: Sequence[memoryview]) -> bytes:
-    fields: list[bytes | memoryview] = [head]
-    if request_id:
-        fields += _field(Response.ID_FIELD_NUMBER, request_id.encode())
+def write_response(head: bytes, request_id: str, raw: Sequence[memoryview]) -> Content:
+    pieces: list[Piece] = [head]
+    if text := request_id.encode():
+        pieces += _field_head(Response.ID_FIELD_NUMBER, len(text)), text
     for contents in raw:
-        fields += _field(Response.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, contents)
-    return b"".join(fields)
+        pieces += _field_head(Response.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, len(contents)), contents
+    return content_of(pieces)
 
 
-def streamed(response: bytes) -> bytes:
-    return b"".join(_field(_Streamed.INFER_RESPONSE_FIELD_NUMBER, response + _LAST))
+def streamed(response: Content) -> Content:
+    head = _field_head(_Streamed.INFER_RESPONSE_FIELD_NUMBER, len(response) + len(_LAST))
+    return content_of([head, *pieces_of(response), _LAST])
 
 
 def streamed_failure(request: memoryview, error: KilnError) -> bytes:
@@ -108,9 +110,9 @@ def _varint(data: memoryview, start: int) -> tuple[int, int]:
     raise IndexError
 
 
-def _field(number: int, data: bytes | memoryview) -> tuple[bytes, bytes | memoryview]:
-    prefix, size = [number << 3 | _DELIMITED], len(data)
+def _field_head(number: int, size: int) -> bytes:
+    prefix = [number << 3 | _DELIMITED]
     while size > 127:
         prefix.append(size & 127 | 128)
         size >>= 7
-    return bytes([*prefix, size]), data
+    return bytes([*prefix, size])

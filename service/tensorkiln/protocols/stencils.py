@@ -13,7 +13,7 @@ import orjson
 import simdjson
 
 from tensorkiln.errors import KilnError
-from tensorkiln.protocols.codec import Body, Codec, Decoded, OtherSignature
+from tensorkiln.protocols.codec import Body, Decoded, HttpCodec, OtherSignature
 from tensorkiln.protocols.json_body import has_negative_zero, wide_numbers
 from tensorkiln.protocols.json_tensors import TensorReader, to_json
 from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
@@ -66,7 +66,7 @@ class _Field:
 
 
 class JsonStencil:
-    def __init__(self, codec: Codec[Body, Body], body: bytes, request: Decoded) -> None:
+    def __init__(self, codec: HttpCodec, body: bytes, request: Decoded) -> None:
         """`request` is what the codec made of `body`."""
         lists, strings = list(_LIST.finditer(body)), list(_STRING.finditer(body))
         too_many = len(lists) + len(strings) > _MOST_PROBES
@@ -110,7 +110,7 @@ class BinaryStencil:
 
     suffix, tag = b"", None
 
-    def __init__(self, codec: Codec[Body, Body], message: Body, request: Decoded) -> None:
+    def __init__(self, codec: HttpCodec, message: Body, request: Decoded) -> None:
         body, json_length = message
         if not request.inputs or not all(map(_is_numeric, request.inputs.values())):
             raise Misfit
@@ -141,7 +141,7 @@ class BinaryStencil:
 
 class ReplyStencil:
     def __init__(
-        self, codec: Codec[Body, Body], outputs: Tensors, form: object, tag: Tag | None = None
+        self, codec: HttpCodec, outputs: Tensors, form: object, tag: Tag | None = None
     ) -> None:
         """For outputs that are like these in type and shape."""
         if not all(map(_is_numeric, outputs.values())):
@@ -152,7 +152,8 @@ class ReplyStencil:
             {name: _like(array, random, *span) for name, array in outputs.items()}
             for span in ((0.8, 1), (0.1, 0.7))
         )
-        text, self._json_length = codec.encode(probe, tag.marked_form if tag else form)
+        content, self._json_length = codec.encode(probe, tag.marked_form if tag else form)
+        text = bytes(content)
         self._layouts = {name: (array.dtype, array.shape) for name, array in outputs.items()}
         # An output is written flat, or nested, or as raw bytes, or not at all.
         holes: dict[tuple[int, int], tuple[str, Shape | None] | None] = {}
@@ -188,7 +189,7 @@ class ReplyStencil:
         return [(template % numbers, json_length) for numbers in zip(*columns, strict=True)]
 
 
-def _input_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded) -> str | None:
+def _input_at(found: re.Match[bytes], codec: HttpCodec, request: Decoded) -> str | None:
     """The input that takes the numbers of this list in their order, while all else stays."""
     count = len(_NUMBER.findall(found[0]))
     # Twice, in case the first probe is what the list held already.
@@ -207,7 +208,7 @@ def _input_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded
     return None
 
 
-def _tag_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded) -> Tag | None:
+def _tag_at(found: re.Match[bytes], codec: HttpCodec, request: Decoded) -> Tag | None:
     other = _decoded_with(_MARK, found.span(1), found.string, codec)
     if other and other.form != request.form and _equal(other.inputs, request.inputs):
         return Tag(found, other.form)
@@ -215,7 +216,7 @@ def _tag_at(found: re.Match[bytes], codec: Codec[Body, Body], request: Decoded) 
 
 
 def _decoded_with(
-    probe: bytes, span: tuple[int, int], body: bytes, codec: Codec[Body, Body]
+    probe: bytes, span: tuple[int, int], body: bytes, codec: HttpCodec
 ) -> Decoded | None:
     try:
         return codec.decode((probe.join(_around(body, [span])), None))

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorkiln.errors import InvalidRequest, NotReady, Overloaded, listing
-from tensorkiln.protocols.codec import Body, Codec, Contract
+from tensorkiln.protocols.codec import Codec, Contract, HttpCodec, ReplyBody
 from tensorkiln.serving.batcher import Batcher
 from tensorkiln.serving.call import Call
 from tensorkiln.serving.converter import Converter, Helpers
@@ -129,10 +129,10 @@ class Endpoint:
 
     def offer(
         self,
-        kind: type[Codec[Body, Body]],
+        kind: type[HttpCodec],
         body: bytes,
         json_length: int | None,
-        reply: Callable[[Body | Exception], None],
+        reply: Callable[[ReplyBody | Exception], None],
     ) -> bool:
         """Take a small request by the express, if it is of a kind that goes that way."""
         express = self._expresses.get(kind)

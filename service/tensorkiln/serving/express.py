@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln.errors import KilnError
 from tensorkiln.facade import Binding
-from tensorkiln.protocols.codec import Body, Codec, Decoded, OtherSignature
+from tensorkiln.protocols.codec import Body, Decoded, HttpCodec, OtherSignature, ReplyBody
 from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
 from tensorkiln.serving.batcher import Batcher, Lane
 from tensorkiln.serving.converter import AT_ONCE_TEXT
@@ -22,7 +22,7 @@ from tensorkiln.serving.counters import Tally
 from tensorkiln.serving.scheduler import Scheduler
 from tensorkiln.tensors import Tensors
 
-Reply: TypeAlias = Callable[[Body | Exception], None]
+Reply: TypeAlias = Callable[[ReplyBody | Exception], None]
 Submit: TypeAlias = Callable[[Body, int, Reply], object]
 
 _MOST_LOADS = 4
@@ -36,7 +36,7 @@ _FIRST_TRY, _RAREST_TRY = 8, 1 << 14
 class BoundCodec:
     """A codec for the tensors as the engine knows them, where clients know them otherwise."""
 
-    codec: Codec[Body, Body]
+    codec: HttpCodec
     binding: Binding
 
     def decode(self, message: Body) -> Decoded:
@@ -44,7 +44,7 @@ class BoundCodec:
         request.inputs = self.binding.inward(request.inputs)
         return request
 
-    def encode(self, outputs: Tensors, form: Any) -> Body:
+    def encode(self, outputs: Tensors, form: Any) -> ReplyBody:
         return self.codec.encode(self.binding.outward(outputs), form)
 
 
@@ -68,7 +68,7 @@ class Load:
 
 class Express:
     def __init__(
-        self, codec: Codec[Body, Body], batcher: Batcher, scheduler: Scheduler, tally: Tally
+        self, codec: HttpCodec, batcher: Batcher, scheduler: Scheduler, tally: Tally
     ) -> None:
         self.loads: list[Load] = []
         self._codec, self._batcher, self._scheduler, self._tally = codec, batcher, scheduler, tally

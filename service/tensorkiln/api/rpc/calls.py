@@ -12,6 +12,7 @@ from tensorkiln.api.compression import CODINGS, expanded
 from tensorkiln.api.rpc.frames import FRAME_BYTES, Headers, header_block
 from tensorkiln.api.rpc.stream import WINDOW, Stream
 from tensorkiln.errors import InvalidRequest, KilnError, TooLarge
+from tensorkiln.protocols.pieces import Content, pieces_of
 from tensorkiln.serving.limits import Room
 
 
@@ -50,7 +51,6 @@ _STATUSES = {
 }
 _PREFIX = struct.Struct(">BI")
 """Whether a message is compressed, and its length."""
-_FIRST_BYTES = FRAME_BYTES - _PREFIX.size
 _FIRST = (
     (":status", "200"),
     ("content-type", "application/grpc"),
@@ -124,15 +124,17 @@ class Call:
             raise InvalidRequest("this call takes exactly one message")
         return message
 
-    async def send(self, message: bytes) -> None:
+    async def send(self, message: Content) -> None:
         if not self._answering:
             self._answering = True
             self._stream.write_headers(_FIRST_BLOCK)
-        # The prefix shares the first frame, and the rest is not copied for its sake.
-        await self._stream.write(_PREFIX.pack(False, len(message)) + message[:_FIRST_BYTES])
-        if len(message) > _FIRST_BYTES:
-            with self._room.holding(len(message)):
-                await self._stream.write(memoryview(message)[_FIRST_BYTES:])
+        prefix = _PREFIX.pack(False, size := len(message))
+        if size < FRAME_BYTES:
+            await self._stream.write(prefix + bytes(message))
+            return
+        with self._room.holding(size):
+            for piece in (prefix, *pieces_of(message)):
+                await self._stream.write(piece)
 
     def turn_away(self) -> None:
         """Every gRPC status comes with a 200, which any other client would take for success."""

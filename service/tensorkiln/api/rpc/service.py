@@ -23,6 +23,7 @@ from tensorkiln.protocols.messages import message, parse
 from tensorkiln.protocols.oip_grpc import GrpcCodec
 from tensorkiln.protocols.oip_grpc_wire import read_request, streamed, streamed_failure
 from tensorkiln.protocols.oip_request import NO_SHARED_MEMORY
+from tensorkiln.protocols.pieces import Content
 from tensorkiln.serving.routes import route_of
 
 _PATH = "/inference.GRPCInferenceService/"
@@ -117,14 +118,17 @@ class Service:
     async def _infer(self, call: Call) -> None:
         await call.send(await self._answer(await call.receive_only(), call.head.timeout))
 
-    async def _answer(self, data: memoryview, timeout: float | None = None) -> bytes:
+    async def _answer(self, data: memoryview, timeout: float | None = None) -> Content:
         request = read_request(data, timeout)
         route = route_of(request.head.model_name, request.head.model_version or None)
-        return await answer(self._services, route, GrpcCodec, request, len(data))
+        reply = await answer(self._services, route, GrpcCodec, request, len(data))
+        # Small requests may have large replies, which the client need not be reading.
+        self._services.traffic.room.check(len(reply))
+        return reply
 
     async def _infer_stream(self, call: Call) -> None:
         """Requests run side by side and are answered in order. One that fails does so alone."""
-        pending: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAMED_AT_ONCE)
+        pending: asyncio.Queue[asyncio.Task[Content] | None] = asyncio.Queue(_STREAMED_AT_ONCE)
         room, unsent = self._services.traffic.room, 0
 
         def hold(size: int) -> None:
@@ -132,13 +136,11 @@ class Service:
             unsent += size
             room.held += size
 
-        async def answer_one(data: memoryview | KilnError) -> bytes:
+        async def answer_one(data: memoryview | KilnError) -> Content:
             try:
                 if isinstance(data, KilnError):
                     raise data
                 reply = streamed(await self._answer(data))
-                # Small requests may have large replies, which the client need not be reading.
-                room.check(len(reply))
             except Exception as error:
                 request = data if isinstance(data, memoryview) else memoryview(b"")
                 reply = streamed_failure(request, presentable(error))
