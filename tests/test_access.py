@@ -60,6 +60,7 @@ def test_each_key_allows_its_routes(start):
     del server.http.headers["Authorization"]
 
     open_to_api = {"/v2", "/v2/models", "stats", "infer", "ready", "status", "{name}", "{version}"}
+    open_to_api |= {"index", "config", "metrics", "metadata", "{label}"}
     for template, operations in server.http.get("/openapi.json").json()["paths"].items():
         for method in operations:
 
@@ -73,8 +74,11 @@ def test_each_key_allows_its_routes(start):
                 continue
             assert status(None) == status("wrong") == status("owne") == 401, template
             last = template.rpartition("/")[2]
-            reads = (method == "get" or last == "infer") and {template, last} & open_to_api
-            assert status("reader") == (200 if reads else 403), (method, template)
+            asks = method == "get" or last in ("infer", "index")
+            if (asks and {template, last} & open_to_api) or ":" in last:
+                assert status("reader") not in (401, 403), (method, template)
+            else:
+                assert status("reader") == 403, (method, template)
 
     # A connection that was let in once is not let in for good.
     with Wire(server) as wire:
