@@ -21,8 +21,6 @@ from tensorkiln.tensors import Tensors
 
 # A run this short costs less on the event loop than it would to hand over.
 _INLINE_SECONDS = 0.0003
-# Copying an input of this size into a batch costs as much as starting a run of its own.
-_COPY_BYTES = 1 << 17
 # The loop goes back to its sockets after this much of such runs.
 _TICK_SECONDS = 0.005
 # Work shorter than this is not split between cores.
@@ -168,7 +166,7 @@ class Scheduler:
             cheap = [queue for queue in batcher.queues.values() if _is_cheap(queue)]
             if cheap and batcher.engine.loaded:
                 queue = min(cheap, key=_priority)
-                run = self._take(batcher, queue, _rows_on_loop(queue))
+                run = self._take(batcher, queue, queue.lane.cheap_rows)
                 run.execute()
                 _learn(run)
                 self._answer(run)
@@ -310,11 +308,6 @@ def _priority(queue: Queue) -> int:
 
 def _is_cheap(queue: Queue) -> bool:
     return queue.jobs[0].rows <= queue.lane.cheap_rows
-
-
-def _rows_on_loop(queue: Queue) -> int:
-    large = any(array.nbytes > _COPY_BYTES for array in queue.jobs[0].inputs.values())
-    return 1 if large else queue.lane.cheap_rows
 
 
 def _needs_places(batcher: Batcher) -> bool:
