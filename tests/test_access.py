@@ -60,7 +60,7 @@ def test_each_key_allows_its_routes(start):
     del server.http.headers["Authorization"]
 
     open_to_api = {"/v2", "/v2/models", "stats", "infer", "ready", "status", "{name}", "{version}"}
-    open_to_api |= {"index", "config", "metrics", "metadata", "{label}"}
+    open_to_api |= {"index", "config", "metrics", "metadata", "{label}", "{alias}"}
     for template, operations in server.http.get("/openapi.json").json()["paths"].items():
         for method in operations:
 
