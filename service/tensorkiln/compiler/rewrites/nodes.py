@@ -21,9 +21,9 @@ class Nodes:
         self._made.append(node)
 
     def op(self, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        name = self.name()
-        self.keep(onnx.helper.make_node(op, inputs, [output or name], name, **attributes))
-        return output or name
+        name = output or self.name()
+        self.keep(onnx.helper.make_node(op, inputs, [name], name, **attributes))
+        return name
 
     def constant(self, value: ArrayLike) -> str:
         tensor = onnx.numpy_helper.from_array(np.asarray(value), self.name())

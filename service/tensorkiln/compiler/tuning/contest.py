@@ -19,6 +19,8 @@ _TOLERANCE_SECONDS, _THOROUGH_SECONDS = 45, 240
 _MARGIN = 1.04
 # At full precision OpenVINO must also pay for the memory that it takes.
 _OPENVINO_MARGIN = 1.12
+# Without graphs, cuDNN plans anew whenever the batch size changes, which a timing does not show.
+_GRAPHS_MARGIN = 0.7
 # Within this factor of its margin, a result could be noise.
 _CLOSE = 1.15
 _REMATCHES = 3
@@ -67,9 +69,7 @@ class Contest:
     def _duel(self, challenger: Proven) -> None:
         engine, design = challenger.built.engine, challenger.built.design
         timing = self.stopwatch.time(engine)
-        margin = (
-            _OPENVINO_MARGIN if design.runtime == OPENVINO and not design.lowered_to else _MARGIN
-        )
+        margin = _margin(design, self.best.built.design)
 
         def lead() -> float:
             return self._score(timing) / self._score(self.timing) / margin
@@ -86,7 +86,7 @@ class Contest:
         loser = challenger
         if lead() > 1:
             loser, self.best, self.timing = self.best, challenger, timing
-            loser.candidate.rejected = f"slower than the candidate {design.name!r}"
+            loser.candidate.rejected = f"beaten by the candidate {design.name!r}"
         else:
             how = f"not {margin - 1:.0%} faster" if lead() * margin > 1 else "slower"
             loser.candidate.rejected = f"{how} than the candidate {self.best.candidate.name!r}"
@@ -103,3 +103,11 @@ class Contest:
         streams = task.cores if task.device == "cpu" else 1
         proven.candidate.items_per_second = float(f"{timing.rate * streams:.4g}")
         proven.candidate.latency_ms = float(f"{timing.seconds[1] * 1000:.3g}")
+
+
+def _margin(challenger: Design, holder: Design) -> float:
+    if challenger.cuda_graphs and not holder.cuda_graphs:
+        return _GRAPHS_MARGIN
+    if challenger.runtime == OPENVINO and not challenger.lowered_to:
+        return _OPENVINO_MARGIN
+    return _MARGIN

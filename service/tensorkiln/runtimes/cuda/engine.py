@@ -3,6 +3,7 @@
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +83,13 @@ class CudaEngine:
         if bucket not in self._shelf:
             inputs = padded(inputs, bucket)
             expected = self._plain.run(inputs | self._weights)
-            replay = Replay(self._blueprint, inputs, expected)
+            try:
+                replay = Replay(self._blueprint, inputs, expected)
+            except Exception:
+                # CUDA keeps the error for the thread's next kernel to find.
+                with suppress(InferenceFailed):
+                    self._plain.run(inputs | self._weights)
+                raise
             with self._shelving:
                 self._shelf.put(bucket, replay)
 

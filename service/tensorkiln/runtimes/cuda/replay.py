@@ -36,8 +36,15 @@ class Replay:
         self._lock = threading.Lock()
         self._blueprint = blueprint
         stream = calls.Stream(blueprint.gpu)
-        self._inputs, self._outputs = calls.Mirror(inputs, stream), calls.Mirror(expected, stream)
         self._session = session = _open_for(inputs, blueprint, stream)
+        # An alarm on sizes alone has become a constant, whose copy could not be captured.
+        parts = session.get_provider_graph_assignment_info()
+        nodes = {node.name for part in parts for node in part.get_nodes()}
+        self._constants = {
+            n: a for n, a in expected.items() if n.startswith(ALARM) and n not in nodes
+        }
+        computed = {name: array for name, array in expected.items() if name not in self._constants}
+        self._inputs, self._outputs = calls.Mirror(inputs, stream), calls.Mirror(computed, stream)
         binding = session.io_binding()
         for name, weight in blueprint.weights.items():
             binding.bind_ortvalue_input(name, weight)
@@ -73,7 +80,7 @@ class Replay:
         with self._lock:
             fill(self._inputs.views, inputs)
             self._launch()
-            return {
+            return self._constants | {
                 name: np.array(view[:rows] if rows and not name.startswith(ALARM) else view)
                 for name, view in self._outputs.views.items()
             }
