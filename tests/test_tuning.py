@@ -217,7 +217,7 @@ def test_a_shape_at_which_the_quick_engine_is_wrong_stays_with_the_plain_one():
 @pytest.mark.parametrize(
     ("seconds", "rows"),
     [
-        ({1: 0.005, 8: 0.026, 16: 0.052, 32: 0.11}, 8),
+        ({1: 0.005, 8: 0.026, 16: 0.052, 32: 0.11}, 16),
         ({1: 0.005, 8: 0.026, 16: 0.048}, None),
         ({1: 1e-5, 2: 3e-5}, None),
     ],

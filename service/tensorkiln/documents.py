@@ -189,7 +189,7 @@ class EngineInfo(BaseModel, frozen=True):
     parallel: bool = True
     """A run is long enough to gain from several threads."""
     most_values: int | None = None
-    """Batches with more input values than this were measured to be no quicker for each row."""
+    """Batches with more input values than this were measured to be slower for each row."""
     streams: int | None = None
     """The most runs at a time that pay, if that is not one for each core."""
     confined: bool = False

@@ -20,7 +20,7 @@ _LONGEST_SECONDS = 0.1
 _FEWEST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 3, 0.002, 0.5
 # Below this the server's own cost of a run matters, and so a larger batch always pays.
 _CAPPABLE_SECONDS = 0.005
-_AS_QUICK = 0.985
+_AS_QUICK = 0.97
 _BUSY = 1.3
 _MOST_BYTES = 64 << 20
 
@@ -38,8 +38,8 @@ class Timing:
 
     @property
     def enough_rows(self) -> int | None:
-        """The size past which batches gain nothing, if that was seen."""
-        rows = min(n for n, seconds in self.seconds.items() if n / seconds >= _AS_QUICK * self.rate)
+        """The size past which batches were seen to get slower for each row."""
+        rows = max(n for n, seconds in self.seconds.items() if n / seconds >= _AS_QUICK * self.rate)
         return rows if rows < max(self.seconds) and self.seconds[rows] > _CAPPABLE_SECONDS else None
 
 

@@ -53,7 +53,7 @@ class Workshop:
         """The engine is loaded from its files, as the server will load it."""
         folder, device = Path(tempfile.mkdtemp()), self.task.device
         design.write(folder, device)
-        changes = {
+        changes: dict[str, object] = {
             "runtime": design.runtime,
             "provider": "OpenVINO CPU" if design.runtime == OPENVINO else self.plain.provider,
             "precision": design.lowered_to or self.plain.precision,
@@ -62,6 +62,9 @@ class Workshop:
             "cuda_graphs": design.cuda_graphs,
             "checks_indexes": design.checks_indexes(device),
         }
+        if design.runtime == OPENVINO:
+            # It queues runs itself, so a spare one keeps its cores from waiting for the server.
+            changes["streams"] = self.task.cores + 1
         info = self.plain.model_copy(update=changes)
         # The child sees only the GPU that it builds for. Nothing is padded before it is proven.
         here = info.model_copy(update={"gpu": None, "parallel": True})

@@ -42,8 +42,8 @@ def session_options(threads: int = 1) -> Any:
     options.intra_op_num_threads = threads
     # Failures reach the client as errors. Logging them too would let a client flood the log.
     options.log_severity_level = _FATAL_ONLY
-    # Threads may spin within a run, but not once it is over.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Long enough to be awake for a lone caller's next request, and too short to burden others.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "600")
     return options
 
 
@@ -71,8 +71,6 @@ def _on_shared_arena(options: Any) -> Any:
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Weights among the tensors would keep the arena from shrinking.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    # A pattern is one large block for each shape ever seen, which fragments the arena.
-    options.enable_mem_pattern = False
     return options
 
 

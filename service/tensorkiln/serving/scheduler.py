@@ -181,7 +181,8 @@ class Scheduler:
         """Give each free core to the model that has the fewest, and has had the least."""
         while ready := [batcher for batcher in self._waiting if self._may_start(batcher)]:
             batcher = min(ready, key=lambda each: (each.running, each.seconds_spent))
-            if (extra := len(self._runs) - self._cores) >= 0:
+            # A model that has the machine to itself is bounded by its own streams.
+            if (extra := len(self._runs) - self._cores) >= 0 and batcher.running < len(self._runs):
                 if batcher.running:
                     return
                 # The wait grows with the crowd, so slow models do not all get a thread at once.
@@ -200,7 +201,7 @@ class Scheduler:
         return batcher.running < self._streams(batcher) and batcher not in self._waking
 
     def _streams(self, batcher: Batcher) -> int:
-        return min(batcher.info.streams or self._cores, self._cores)
+        return batcher.info.streams or self._cores
 
     def _start(self, batcher: Batcher) -> None:
         queue = min(batcher.queues.values(), key=_priority)
