@@ -188,11 +188,11 @@ class Adding:
     """Tells by its answer which engine ran."""
 
     def __init__(self, amount):
-        self.amount = amount
+        self.amount, self.streams_are_off_by = amount, 0
 
     def run(self, inputs, *, spread=False, cancel=None):
         (x,) = inputs.values()
-        return {"y": x + self.amount(x)}
+        return {"y": x + self.amount(x) + (0 if spread else self.streams_are_off_by)}
 
 
 def backed(amount, **facts):
@@ -206,6 +206,14 @@ def test_each_unusual_row_goes_to_the_plain_engine_and_the_others_do_not():
     assert added.tolist() == [0, 0.25, 0, 0, 0.25, 0, 0.25]
     ids = np.array([[2**32 + 5, 9]])
     assert np.array_equal(engine.run({"ids": ids})["y"], ids)
+
+
+def test_streams_that_went_wrong_are_caught_though_a_lone_request_was_right():
+    quick, x = Adding(lambda x: 0.25), np.full((3, 2), 8.0)
+    quick.streams_are_off_by = 50
+    engine = Backed(quick, Adding(lambda x: 0), info(backed_to=0.1))
+    answers = [engine.run({"x": x}, spread=spread)["y"].max() for spread in (True, False) * 2]
+    assert answers == [8.25, 8] * 2
 
 
 def test_a_shape_at_which_the_quick_engine_is_wrong_stays_with_the_plain_one():

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import bare, kiln
+from benchmarks import bare, kiln, oip
+from benchmarks.machine import CORES
 from benchmarks.models import Model
 from benchmarks.report import LOAD_COLUMNS, Table, at_least, at_most, figure, load_cells
 from benchmarks.rounds import Sample, alternate, medians
@@ -16,6 +17,8 @@ GOALS = {"binary": 0.97, "JSON": 0.92}
 TOLERANCE_GOALS = {"minilm": {0.03: 1.88}, "resnet50": {0.03: 1.88, 0.2: 3.3}}
 LATENCY_GOAL = 1.1
 SAMPLES = 64
+# A tolerance is measured on samples. So many times over it, another input shows a fault.
+FAULT = 3
 
 
 def throughput(model: Model, plan: Plan) -> Table:
@@ -55,10 +58,25 @@ def _tune(ours: kiln.Kiln, model: Model, tolerance: float) -> tuple[str, Model]:
     status = ours.tune(name, model.path, samples, tolerance=tolerance)
     (chosen,) = (each for each in status["report"]["candidates"] if each["chosen"])
     agreement = "" if chosen["agreement"] is None else f", top-1 {chosen['agreement']:.0%}"
-    about = f"{chosen['name']}; error {chosen['error']:.2g}{agreement}; {status['seconds']:.0f} s"
-    return f"{kiln.NAME}, tolerance={tolerance} ({about})", replace(
-        model, name=name, tolerance=tolerance, build=model.path.read_bytes
+    errors = _errors_on_new_inputs(ours, name, model)
+    about = (
+        f"{chosen['name']}, ready in {status['seconds']:.0f} s; error {chosen['error']:.2g}"
+        f"{agreement}; on {len(errors)} new inputs median {np.median(errors):.2g}, "
+        f"worst {max(errors):.2g}, {sum(error > tolerance for error in errors)} over"
     )
+    return f"{kiln.NAME}, tolerance={tolerance} ({about})", replace(
+        model, name=name, tolerance=FAULT * tolerance, build=model.path.read_bytes
+    )
+
+
+def _errors_on_new_inputs(ours: kiln.Kiln, name: str, model: Model) -> list[float]:
+    session, errors = model.session(CORES), []
+    for feed in (model.feed(seed=seed) for seed in range(SAMPLES)):
+        (a,) = oip.decode(oip.encode(ours.server.url, name, feed, "binary").send()).values()
+        (b,) = session.run(None, feed)
+        peak = np.abs(a - b).max() / np.abs([a, b]).max()
+        errors.append(float(max(peak, np.linalg.norm(a - b) / np.linalg.norm(b))))
+    return errors
 
 
 def latency(models: list[Model], plan: Plan) -> Table:

@@ -20,7 +20,7 @@ _DATATYPES |= {"i8": "INT8", "u8": "UINT8", "i32": "INT32", "i64": "INT64"}
 def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
     """As an outline in ONNX's terms, which is what pictures and passes are made from."""
     source, output_names = read(built.folder)
-    compiled = compile_model(source, built.info, 1, 1, PERF_COUNT=True)
+    compiled = compile_model(source, built.info, 1, PERF_COUNT=True)
     request, case = compiled.create_infer_request(), trials.cases[0]
     # The counters give means, from which the first run and its packing of weights are taken out.
     request.infer(case.inputs)

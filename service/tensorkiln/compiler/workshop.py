@@ -63,7 +63,7 @@ class Workshop:
             "checks_indexes": design.checks_indexes(device),
         }
         if design.runtime == OPENVINO:
-            # It queues runs itself, so a spare one keeps its cores from waiting for the server.
+            # A spare run waits for a stream, and keeps the cores from waiting for the server.
             changes["streams"] = self.task.cores + 1
         info = self.plain.model_copy(update=changes)
         # The child sees only the GPU that it builds for. Nothing is padded before it is proven.

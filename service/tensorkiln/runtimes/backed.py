@@ -5,6 +5,7 @@ way. So a plain engine stands behind them, and answers whatever is unusual.
 """
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,7 +19,8 @@ from tensorkiln.tensors import Array, Shape, Tensors
 
 MODEL_FILE, WEIGHTS_FILE = "backer.onnx", "backer.bin"
 
-Shapes: TypeAlias = dict[str, Shape]
+RowShapes: TypeAlias = tuple[tuple[str, Shape], ...]
+"""Of the inputs, without their rows if those are independent."""
 
 _REMEMBERED_SHAPES = 16384
 # Of the calibrated range: how far past it a value may lie, and how much of it an input must use.
@@ -31,11 +33,18 @@ def load(quick: Engine, info: EngineInfo, folder: Path, cores: int) -> "Backed":
     return Backed(quick, OrtEngine(folder, "cpu", name=MODEL_FILE), info)
 
 
+@dataclass
+class _Proof:
+    outputs: dict[str, Shape]
+    """Likewise without independent rows."""
+    ways: set[tuple[int | None, bool]]
+    """Each number of rows, with `spread` or without, has kernels of its own to be checked."""
+
+
 class Backed:
     def __init__(self, quick: Engine, plain: Engine, info: EngineInfo) -> None:
         self._quick, self._plain, self._info = quick, plain, info
-        self._proven: dict[tuple[tuple[str, Shape], ...], Shapes] = {}
-        """The shapes of the outputs, by those of the inputs. Both leave out independent rows."""
+        self._proven: dict[RowShapes, _Proof] = {}
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
@@ -73,23 +82,32 @@ class Backed:
     def _run_usual(
         self, inputs: Tensors, rows: int | None, spread: bool, cancel: Cancel | None
     ) -> Tensors:
-        first = int(rows is not None)
-        key = tuple((name, array.shape[first:]) for name, array in inputs.items())
-        if shapes := self._proven.get(key):
+        lead = (rows,) if rows else ()
+        key = tuple((name, array.shape[len(lead) :]) for name, array in inputs.items())
+        proof = self._proven.get(key)
+        if proof and (rows, spread) in proof.ways:
             with suppress(InferenceFailed):
                 outputs = self._quick.run(inputs, spread=spread, cancel=cancel)
-                lead = (rows,) if rows else ()
-                if all(outputs[name].shape == lead + shape for name, shape in shapes.items()):
+                if all(outputs[name].shape == lead + own for name, own in proof.outputs.items()):
                     return outputs
-            return self._plain.run(inputs, spread=spread, cancel=cancel)
+            return self._plain.run(inputs, cancel=cancel)
 
-        right = self._plain.run(inputs, spread=spread, cancel=cancel)
+        right = self._plain.run(_first(inputs, rows), cancel=cancel)
         with suppress(InferenceFailed):
-            # Spread, it runs apart from the shapes that are proven, which a failure would disturb.
-            outputs = self._quick.run(inputs, spread=True, cancel=cancel)
-            if all(is_near(outputs[n], right[n], self._info.backed_to or 0) for n in right):
+            outputs = self._quick.run(inputs, spread=spread, cancel=cancel)
+            first, limit = _first(outputs, rows), self._info.backed_to or 0
+            if all(
+                outputs[name].shape[: len(lead)] == lead and is_near(first[name], array, limit)
+                for name, array in right.items()
+            ):
                 if len(self._proven) == _REMEMBERED_SHAPES:
                     self._proven.clear()
-                self._proven[key] = {name: array.shape[first:] for name, array in right.items()}
+                shapes = {name: array.shape[len(lead) :] for name, array in right.items()}
+                self._proven.setdefault(key, _Proof(shapes, set())).ways.add((rows, spread))
                 return outputs
-        return right
+        return right if rows in (None, 1) else self._plain.run(inputs, cancel=cancel)
+
+
+def _first(tensors: Tensors, rows: int | None) -> Tensors:
+    """One row shows a fault of the engine as well as all do."""
+    return {name: array[:1] for name, array in tensors.items()} if rows else tensors

@@ -4,9 +4,9 @@ import json
 import re
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from queue import LifoQueue
 from typing import Any
 
 import openvino
@@ -21,6 +21,10 @@ _GRAPH_FILE = "model.xml"
 _OUTPUT_NAMES = "tensorkiln_outputs"
 # Stopping a run costs a recompile, so a short one is left to end.
 _PATIENCE_MILLISECONDS = 1000
+# Each has its own packed weights, so a large machine has wider ones instead of more.
+_MOST_STREAMS = 8
+# Compiles of one model must not overlap either.
+_compiling = threading.Lock()
 
 
 @cache
@@ -40,7 +44,7 @@ def read(folder: Path) -> tuple[Any, list[str]]:
     return model, json.loads(model.get_rt_info(_OUTPUT_NAMES).astype(str))
 
 
-def compile_model(model: Any, info: EngineInfo, streams: int, threads: int, **more: Any) -> Any:
+def compile_model(model: Any, info: EngineInfo, threads: int, **more: Any) -> Any:
     settings = {
         # Left alone, it picks bf16 wherever the CPU has that, and quantizes as it sees fit.
         "INFERENCE_PRECISION_HINT": "f32",
@@ -49,10 +53,11 @@ def compile_model(model: Any, info: EngineInfo, streams: int, threads: int, **mo
         # Other models and the event loop share these cores.
         "ENABLE_CPU_PINNING": False,
         "ENABLE_HYPER_THREADING": True,
-        "NUM_STREAMS": streams,
+        "NUM_STREAMS": 1,
         "INFERENCE_NUM_THREADS": threads,
     }
-    return core().compile_model(model, "CPU", settings | info.settings | more)
+    with _compiling:
+        return core().compile_model(model, "CPU", settings | info.settings | more)
 
 
 def load(info: EngineInfo, folder: Path, cores: int) -> "OpenVinoEngine":
@@ -62,19 +67,16 @@ def load(info: EngineInfo, folder: Path, cores: int) -> "OpenVinoEngine":
 class OpenVinoEngine:
     def __init__(self, info: EngineInfo, folder: Path, cores: int) -> None:
         model, self._outputs = read(folder)
-        self._narrow = _Streams(partial(compile_model, model, info, cores, cores))
-        self._wide = _Streams(partial(compile_model, model, info, 1, cores if info.parallel else 1))
-        self._alone = threading.Lock()
+        streams = min(cores, _MOST_STREAMS)
+        self._narrow = _Streams(streams, partial(compile_model, model, info, cores // streams))
+        self._wide = _Streams(1, partial(compile_model, model, info, cores))
+        self._spreads = info.parallel
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
     ) -> Tensors:
         try:
-            if spread:
-                with self._alone:
-                    results = self._wide.run(inputs, cancel)
-            else:
-                results = self._narrow.run(inputs, cancel)
+            results = (self._wide if spread and self._spreads else self._narrow).run(inputs, cancel)
         # Its exception classes share no base but this one.
         except Exception as error:
             raise InferenceFailed(f"the model rejected these inputs: {explain(error)}") from None
@@ -82,37 +84,37 @@ class OpenVinoEngine:
 
 
 class _Streams:
-    """A run that ends halfway leaves its shapes, and so its data, to the later runs of its stream.
+    """A compiled model for each run at a time, made when it is first needed.
 
-    After one, the compiled model is dropped, with whatever else it was computing.
+    OpenVINO's own streams would share their weights, but race as they are compiled: one int8
+    ResNet-50 in five then gave nonsense for good.
     """
 
-    def __init__(self, compile: Callable[[], Any]) -> None:
+    def __init__(self, count: int, compile: Callable[[], Any]) -> None:
         self._compile = compile
-        self._compiling = threading.Lock()
-        self._current: tuple[Any, list[Any]] | None = (compile(), [])
-        """A compiled model, and its requests that are not in use."""
+        self._idle: LifoQueue[Any] = LifoQueue()
+        for _ in range(count):
+            self._idle.put(None)
 
     def run(self, inputs: Tensors, cancel: Cancel | None) -> list[Any]:
-        with self._compiling:
-            current = self._current = self._current or (self._compile(), [])
-            request = current[1].pop() if current[1] else current[0].create_infer_request()
+        request, sound = self._idle.get(), None
         try:
-            request.start_async(inputs, share_inputs=True)
-            while not request.wait_for(_PATIENCE_MILLISECONDS):
-                if cancel and cancel.requested:
-                    raise InterruptedError("the run was cancelled")
-        except Exception:
-            self._current = None
-            with suppress(Exception):
-                request.cancel()
-                request.wait()
-            raise
-        if self._current is not current:
-            raise InterruptedError("another run failed beside it")
-        results = [tensor.data.copy() for tensor in request.output_tensors]
-        current[1].append(request)
-        return results
+            request = request or self._compile().create_infer_request()
+            _infer(request, inputs, cancel)
+            results, sound = [tensor.data.copy() for tensor in request.output_tensors], request
+            return results
+        finally:
+            # A run that ends halfway would leave its shapes, and so its data, to the next.
+            self._idle.put(sound)
+
+
+def _infer(request: Any, inputs: Tensors, cancel: Cancel | None) -> None:
+    request.start_async(inputs, share_inputs=True)
+    while not request.wait_for(_PATIENCE_MILLISECONDS):
+        if cancel and cancel.requested:
+            request.cancel()
+            request.wait()
+            raise InterruptedError("the run was cancelled")
 
 
 def explain(error: Exception) -> str:
