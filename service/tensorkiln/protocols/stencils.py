@@ -6,8 +6,10 @@ protocol. It never explains a fault: it gives up, and leaves the messages to the
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import orjson
 import simdjson
@@ -26,6 +28,9 @@ _STRING = re.compile(rb':\s*"([^"\\]*)"')
 _VERBATIM = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
 _MARK = b"mark-of-a-stencil"
 _MOST_PROBES = 128
+_FEW_BYTES = 2048
+
+_reader_of = lru_cache(1024)(TensorReader)
 
 
 class Misfit(Exception):
@@ -56,11 +61,15 @@ class _Field:
         if punctuation != b"\0".join([self.punctuation] * count):
             raise Misfit
         text = b"[%s]" % b",".join(lists)
+        reader = _reader_of(self.datatype, (count * self.shape[0], *self.shape[1:]))
         try:
+            # Setting simdjson up costs more than it saves on a few numbers.
+            if count == 1 and len(text) < _FEW_BYTES and not has_negative_zero(text):
+                return reader.read(msgspec.json.decode(lists[0]))
             wide = wide_numbers(simdjson.Parser().parse(text), self.datatype)
             if np.count_nonzero(wide) < wide.size and has_negative_zero(text):
                 raise Misfit
-            return TensorReader(self.datatype, (count * self.shape[0], *self.shape[1:])).read(wide)
+            return reader.read(wide)
         except (ValueError, TypeError, RuntimeError):
             raise Misfit from None
 

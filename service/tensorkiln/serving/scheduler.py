@@ -27,6 +27,8 @@ _TICK_SECONDS = 0.005
 _SPLIT_SECONDS = 0.002
 # Batches stop growing here: past it they gain nothing and hold up other requests.
 _BATCH_SECONDS = 0.1
+# Between runs of requests this short, cores would wait for the loop. One run more fills the gaps.
+_SPARE_SECONDS = 0.025
 # A model that has no core waits this long for one, and then shares one.
 _PATIENCE_SECONDS = 0.01
 # A merged run that goes on this long after one of its jobs was withdrawn may be stuck on that job.
@@ -201,7 +203,8 @@ class Scheduler:
         return batcher.running < self._streams(batcher) and batcher not in self._waking
 
     def _streams(self, batcher: Batcher) -> int:
-        return batcher.info.streams or self._cores
+        spare = batcher.info.steady and 0 < batcher.seconds_per_job < _SPARE_SECONDS
+        return batcher.info.streams or self._cores + spare
 
     def _start(self, batcher: Batcher) -> None:
         queue = min(batcher.queues.values(), key=_priority)
