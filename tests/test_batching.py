@@ -98,7 +98,7 @@ def check_concurrent_answers(server, served, proto):
 
 @pytest.mark.parametrize("name", COUPLED)
 def test_coupled_rows_are_never_merged(server, name):
-    served = server.serve(network(COUPLED[name]))
+    served = server.serve(network(COUPLED[name]), device="cpu")
     assert not served.engine["batching"]
     # It is the analysis that must notice, since trial runs miss some of these.
     assert served.engine["batching_reason"].startswith(("node '", "output 'y'")), served.engine

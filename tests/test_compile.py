@@ -70,7 +70,7 @@ def test_an_optimization_that_changes_answers_is_dropped(server):
         y = Sub(up, huge)
     }"""
     proto = model(graph, kernel=(4, 4, 1, 1), bias=(4,), huge=np.full((4, 1, 1), 1e5, "f"))
-    served, inputs = server.serve(proto), {"x": floats(2, 4, 5, 5)}
+    served, inputs = server.serve(proto, device="cpu"), {"x": floats(2, 4, 5, 5)}
     first, *_, last = served.report["candidates"]
     assert (first["chosen"], "over the limit" in first["rejected"]) == (False, True)
     assert (last["chosen"], served.engine["optimization"]) == (True, "none")
@@ -210,4 +210,4 @@ def test_compile_limits(start):
     server = start("--compile-timeout", "1", "--compile-memory", "1GiB")
     code, message = server.refusal(ENDLESS)
     assert (code, "--compile-timeout" in message) == ("compile_limit", True)
-    assert server.serve(mlp()).status["state"] == "ready"
+    assert server.serve(mlp(), device="cpu").status["state"] == "ready"
