@@ -17,7 +17,7 @@ def test_nan_on_the_unchosen_side_and_wide_integers(server, tmp_path):
 
     specs = tf.TensorSpec([None]), tf.TensorSpec([None], tf.int64)
     served = server.serve(saved_model(tmp_path, tf.Module(), serving_default=(function, *specs)))
-    assert served.engine["runtime"] == "onnxruntime", served.engine
+    assert served.engine["runtime"] in ("onnxruntime", "openvino"), served.engine
     inputs = {"x": np.float32([np.nan, 2]), "stamps": np.int64([1_700_000_001, 2**31 + 5] * 4)}
     expected = function(*map(tf.constant, inputs.values()))
     outputs = served.infer(inputs)

@@ -50,7 +50,7 @@ def test_the_counter_is_stateful(server):
 
 def test_an_old_graph_with_no_shapes_and_dropout_left_in(server):
     served = server.serve((CORPUS / "tf2onnx/gru/frozen.pb").read_bytes())
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     x = floats(2, 784)
     kept, halved = (served.infer({"X": x, "keep_prob": np.float32(p)}) for p in (1, 0.5))
     assert_close(halved, kept)

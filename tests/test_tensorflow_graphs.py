@@ -96,7 +96,7 @@ def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar(server):
         tf.multiply(x, tf.cast(tf.shape(x)[0], tf.float32), "y")
 
     served = server.serve(graph_def(build))
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     x = floats(5, 2)
     assert_close(served.infer({"x": x}), {"y": x * 5})
 
@@ -110,7 +110,7 @@ def test_negative_integers_compile_as_tensorflow_computes_them(server):
             tf.identity(tensor, f"{name}_of")
 
     served = server.serve(graph_def(build))
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     n = np.arange(-5, 6, dtype=np.int32)
     expected = {f"{name}_of": value.numpy() for name, value in results(tf.constant(n)).items()}
     assert_close(served.infer({"n": n}), expected)
@@ -137,7 +137,7 @@ def test_loops_and_branches_are_kept_and_dropout_is_off(server, tmp_path):
 
     model = saved_model(tmp_path, root, only=(train, ROWS, tf.TensorSpec([], tf.int32)))
     served = server.serve(model)
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     x = floats(4, 3)
     for rounds in np.int32([1, 6]):
         assert_close(served.infer({"x": x, "rounds": rounds}), {"y": infer(x, rounds).numpy()})

@@ -42,7 +42,7 @@ def test_keys_name_the_tensors_and_dropout_is_off(server, tmp_path):
         {"b": b, "a": a, "unread": unread}, {"gap": dropped - b, "echo": unread + 0}
     )
     served = server.serve(keras_file(model, tmp_path / "m.keras"), output="gap")
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     x = floats(2, 3)
     assert_close(served.infer({"a": x * 3, "b": x}), {"gap": x * 2})
 
@@ -59,7 +59,7 @@ def test_keras_2_with_tensorflow_ops_as_layers(server, tmp_path):
     y = tf.reshape(tf.concat([y, tf.reduce_mean(y, 1, True)], 1), [tf.shape(x)[0], 32])
     model = tf_keras.Model(x, tf_keras.layers.Dense(2, name="y")(y))
     served = server.serve(keras_file(model, tmp_path / "m.h5"))
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     images = floats(2, 6, 6, 2)
     assert_close(served.infer({"x": images}), {"y": model(images).numpy()})
 

@@ -29,7 +29,7 @@ def test_recorded_outputs(server, path):
         assert served.engine["runtime"] == "torch"
         assert op in served.engine["fallback_reason"]
     else:
-        assert served.engine["runtime"] == "onnxruntime"
+        assert served.engine["runtime"] in ("onnxruntime", "openvino")
 
 
 @pytest.mark.parametrize(

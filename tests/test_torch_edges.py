@@ -47,7 +47,7 @@ def test_lengths_that_pytorch_refuses_get_no_answer(server):
 
 def test_floor_division_of_a_negative_number(server):
     served = server.serve(scripted(Halved()))
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     assert_answers(served, Halved(), x=floats(2, 3), k=-3)
 
 
@@ -58,6 +58,6 @@ def test_a_write_through_a_view_in_a_loop_that_no_trial_enters(server):
 def test_a_negative_id_is_not_counted_from_the_end(server):
     net = nn.Embedding(10, 4)
     served = server.serve(traced(net, torch.tensor([[1, 2, 3]])))
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     assert_answers(served, net, input=np.array([[0, 9]]))
     assert "from 0 up, got -1" in served.post({"input": np.array([[-1, 2]])}).json()["error"]

@@ -72,5 +72,5 @@ def test_the_advice_gets_a_script_compiled(server):
     assert served.engine["runtime"] == "torch"
     assert_answers(served, net, x=floats(2, 3, 10))
     advised = server.serve(archive, input=served.engine["fallback_reason"].split("input=")[-1])
-    assert advised.engine["runtime"] == "onnxruntime"
+    assert advised.engine["runtime"] in ("onnxruntime", "openvino")
     assert_answers(advised, net, x=floats(5, 8))

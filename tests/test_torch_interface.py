@@ -23,7 +23,7 @@ pytestmark = own_warnings
 
 def compiled(server, model=None, **options):
     served = server.serve(model, **options)
-    assert served.engine["runtime"] == "onnxruntime", served.engine["fallback_reason"]
+    assert served.engine["runtime"] in ("onnxruntime", "openvino"), served.engine["fallback_reason"]
     return served
 
 

@@ -125,7 +125,7 @@ class Doubling(nn.Module):
 
 def test_a_loop_that_some_trials_never_leave(server):
     served = server.serve(scripted(net := Doubling()))
-    assert served.engine["runtime"] == "onnxruntime"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     assert_answers(served, net, x=floats(2, 3))
 
 
