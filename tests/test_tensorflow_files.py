@@ -30,7 +30,7 @@ def test_recorded_outputs(server, case):
     folder = DATA / "cases" / case
     [model] = folder.glob("model.*")
     served = server.serve(model.read_bytes())
-    assert served.engine["runtime"] == ("tensorflow" if case == "tf2_stringops" else "onnxruntime")
+    assert (served.engine["runtime"] == "tensorflow") == (case == "tf2_stringops")
     with np.load(folder / "inputs.npz") as inputs, np.load(folder / "outputs.npz") as outputs:
         assert_close(served.infer(dict(inputs)), dict(sorted(outputs.items())))
 

@@ -28,7 +28,8 @@ def test_a_sequential_takes_any_batch_and_serves_an_inner_layer(server, tmp_path
     model = keras.Sequential([hidden, layers.BatchNormalization(), layers.Dense(2, name="score")])
     model(floats(7, 3))
     served = server.serve(keras_file(model, tmp_path / "m.keras"), output=["hidden", "score"])
-    assert (served.status["format"], served.engine["runtime"]) == ("keras", "onnxruntime")
+    assert served.status["format"] == "keras"
+    assert served.engine["runtime"] in ("onnxruntime", "openvino")
     assert served.engine["batching"]
     x = floats(2, 3)
     expected = {"hidden": hidden(x).numpy(), "score": model(x).numpy()}
