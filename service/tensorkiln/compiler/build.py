@@ -13,13 +13,13 @@ from tensorkiln.errors import VerificationFailed
 def build(workshop: Workshop, folder: Path, artefacts: Path) -> Build:
     """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
     task, trials, report = workshop.task, workshop.trials, workshop.report
-    best = first = _boldest_that_holds(workshop)
+    first = _boldest_that_holds(workshop)
     with workshop.stage("batching"):
         if "batching" in task.crashed:
             verdict = batching.Verdict(False, "the runtime crashed on a trial batch")
         else:
             verdict = batching.prove(workshop.imported, trials, task.options)
-    if best is None or first is None:
+    if first is None:
         report.verification = trials.verification(error=None)
         describe.describe_first(workshop, workshop.imported.folder, LADDER[-1], artefacts)
         info = workshop.plain.model_copy(update={"batching_reason": verdict.reason})
@@ -28,7 +28,7 @@ def build(workshop: Workshop, folder: Path, artefacts: Path) -> Build:
         workshop, first.built.folder, first.built.design.optimization, artefacts
     )
 
-    most_values, provisional = None, False
+    best, most_values, provisional = first, None, False
     if "tune" not in task.crashed:
         with workshop.stage("tune"):
             contest = Contest(workshop, first, batching=verdict.batching)
