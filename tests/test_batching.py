@@ -7,7 +7,7 @@ import pytest
 
 from tensorkiln.compiler.batching import check_by_running
 from tensorkiln.compiler.rows import Coupled
-from tensorkiln.compiler.trial import Case
+from tensorkiln.compiler.trials.cases import Case
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.serving.batcher import Batcher

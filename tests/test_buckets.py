@@ -13,7 +13,8 @@ from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.cuda import buckets
 from tensorkiln.runtimes.cuda.buckets import Layout, Shelf, bucket_of, fill
-from tensorkiln.runtimes.engine import ALARM, independent_rows
+from tensorkiln.runtimes.engine import independent_rows
+from tensorkiln.runtimes.guards import ALARM
 from tensorkiln.runtimes.ort import OrtEngine
 from tests.networks import assert_close, floats, model, reference
 from tests.tuning import branching_lookup, convnet, encoder, error_of, images, tokens

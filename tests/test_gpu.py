@@ -9,8 +9,8 @@ import pytest
 
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed
-from tensorkiln.runtimes.engine import load_compiled
 from tensorkiln.runtimes.gpu import find_gpu
+from tensorkiln.runtimes.loading import load_compiled
 from tests.networks import floats, model, reference
 from tests.tuning import (
     VOCABULARY,

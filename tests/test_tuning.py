@@ -7,13 +7,13 @@ import onnx
 import pytest
 
 from tensorkiln.compiler.designs import LADDER, OPENVINO, Design
-from tensorkiln.compiler.int8.quantizer import Quantizer
-from tensorkiln.compiler.int8.ranking import rank
-from tensorkiln.compiler.timing import Timing
+from tensorkiln.compiler.tuning.int8.quantizer import Quantizer
+from tensorkiln.compiler.tuning.int8.ranking import rank
+from tensorkiln.compiler.tuning.timing import Timing
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.backed import Backed
-from tensorkiln.runtimes.engine import load_compiled
+from tensorkiln.runtimes.loading import load_compiled
 from tests.networks import assert_close, floats, mlp, model, reference
 from tests.tuning import (
     VOCABULARY,

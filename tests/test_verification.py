@@ -7,8 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from tensorkiln.compiler.compare import worst_difference
-from tensorkiln.compiler.generate import Generator
+from tensorkiln.compiler.trials.compare import worst_difference
+from tensorkiln.compiler.trials.generate import Generator
 from tensorkiln.formats.onnx.traits import hints_of
 from tensorkiln.tensors import TensorSpec
 from tests.networks import floats

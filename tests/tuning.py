@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorkiln.compiler.compare import worst_difference
+from tensorkiln.compiler.trials.compare import worst_difference
 from tests.networks import floats, model, npz
 
 VOCABULARY, WIDTH = 500, 256

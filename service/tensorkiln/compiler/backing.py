@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorkiln.compiler.compare import LIMIT
+from tensorkiln.compiler.trials.compare import LIMIT
 from tensorkiln.compiler.workshop import Built, Workshop
 from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE, EngineInfo
 from tensorkiln.formats.onnx import walk

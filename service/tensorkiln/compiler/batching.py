@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from tensorkiln.compiler.compare import worst_difference
 from tensorkiln.compiler.rows import Coupled, prove_independent
-from tensorkiln.compiler.trial import Case, Trials
+from tensorkiln.compiler.trials.cases import Case, Trials
+from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.documents import MERGED_RANK, Options
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx.imported import Imported

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from tensorkiln.compiler import backing, batching, describe
+from tensorkiln.compiler import backing, batching
 from tensorkiln.compiler.designs import LADDER, Design
+from tensorkiln.compiler.inspection import describe
 from tensorkiln.compiler.tuning import CHALLENGES, Contest
 from tensorkiln.compiler.workshop import Proven, Workshop
 from tensorkiln.documents import MODEL_FILE, Build

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx
 
-from tensorkiln.compiler.compare import worst_difference
-from tensorkiln.compiler.trial import Trials
+from tensorkiln.compiler.trials.cases import Trials
+from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.documents import Options
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx import walk

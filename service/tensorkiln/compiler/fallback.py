@@ -4,13 +4,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tensorkiln.compiler.compare import worst_difference
-from tensorkiln.compiler.trial import Trials
+from tensorkiln.compiler.trials.cases import Trials
+from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.documents import ORIGINAL_FILE, Device, EngineInfo
 from tensorkiln.errors import DeviceUnavailable, InferenceFailed, VerificationFailed
 from tensorkiln.formats.original import Context, Original
 from tensorkiln.report import Candidate, Report
-from tensorkiln.runtimes.engine import load_on_framework
+from tensorkiln.runtimes.loading import load_on_framework
 from tensorkiln.runtimes.ort import explain
 
 

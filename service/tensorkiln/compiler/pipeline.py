@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tensorkiln.compiler import job, pictures, state
+from tensorkiln.compiler import job
 from tensorkiln.compiler.build import build
 from tensorkiln.compiler.convert import convert
 from tensorkiln.compiler.fallback import fall_back
+from tensorkiln.compiler.inspection import pictures, state
 from tensorkiln.compiler.rows import is_steady
-from tensorkiln.compiler.samples import read_arrays, split_samples
-from tensorkiln.compiler.trial import Trials, run_trials
+from tensorkiln.compiler.trials.cases import Trials
+from tensorkiln.compiler.trials.record import run_trials
+from tensorkiln.compiler.trials.samples import read_arrays, split_samples
 from tensorkiln.compiler.workshop import Workshop
 from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, Options, PartRole, Portable
 from tensorkiln.errors import (

@@ -9,14 +9,15 @@ from pathlib import Path
 
 from tensorkiln.compiler.designs import OPENVINO, Design
 from tensorkiln.compiler.job import Task
-from tensorkiln.compiler.judge import Judgement, breakdown, judge
-from tensorkiln.compiler.trial import Case, Trials
+from tensorkiln.compiler.trials.cases import Case, Trials
+from tensorkiln.compiler.trials.judge import Judgement, breakdown, judge
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.report import Candidate, Report
 from tensorkiln.runtimes import ort
-from tensorkiln.runtimes.engine import Engine, load_compiled, prepare
+from tensorkiln.runtimes.engine import Engine
+from tensorkiln.runtimes.loading import load_compiled, prepare
 
 Stage = Callable[[str], AbstractContextManager[None]]
 

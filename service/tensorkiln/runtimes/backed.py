@@ -6,7 +6,6 @@ way. So a plain engine stands behind them, and answers whatever is unusual.
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +13,6 @@ import numpy as np
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.engine import Cancel, Engine, independent_rows, is_near
-from tensorkiln.runtimes.ort import OrtEngine
 from tensorkiln.tensors import Array, Shape, Tensors
 
 MODEL_FILE, WEIGHTS_FILE = "backer.onnx", "backer.bin"
@@ -27,10 +25,6 @@ _REMEMBERED_SHAPES = 16384
 _SLACK, _LEAST_USE = 0.1, 1 / 32
 # OpenVINO computes in 32 bits.
 _LIMITS = {"f": float(np.finfo(np.float32).max), "i": np.iinfo(np.int32).max}
-
-
-def load(quick: Engine, info: EngineInfo, folder: Path, cores: int) -> "Backed":
-    return Backed(quick, OrtEngine(folder, "cpu", name=MODEL_FILE), info)
 
 
 @dataclass
@@ -58,12 +52,10 @@ class Backed:
         if not usual.any():
             return self._plain.run(inputs, spread=spread, cancel=cancel)
         # Which engine answers a row must not depend on the rows beside it.
-        parts = [
-            self.run({name: array[chosen] for name, array in inputs.items()}, cancel=cancel)
-            for chosen in (usual, ~usual)
-        ]
+        quick = self._run_usual(_pick(inputs, usual), int(usual.sum()), False, cancel)
+        plain = self._plain.run(_pick(inputs, ~usual), cancel=cancel)
         order = np.argsort(np.argsort(~usual, kind="stable"))
-        return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+        return {name: np.concatenate([quick[name], plain[name]])[order] for name in quick}
 
     def _usual(self, inputs: Tensors, rows: int) -> Array:
         usual = np.ones(rows, bool)
@@ -110,4 +102,8 @@ class Backed:
 
 def _first(tensors: Tensors, rows: int | None) -> Tensors:
     """One row shows a fault of the engine as well as all do."""
-    return {name: array[:1] for name, array in tensors.items()} if rows else tensors
+    return _pick(tensors, slice(1)) if rows else tensors
+
+
+def _pick(tensors: Tensors, rows: Array | slice) -> Tensors:
+    return {name: array[rows] for name, array in tensors.items()}

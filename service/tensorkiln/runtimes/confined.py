@@ -21,8 +21,9 @@ import psutil
 
 from tensorkiln.errors import InferenceFailed, NotReady
 from tensorkiln.runtimes import hosted
-from tensorkiln.runtimes.engine import COMPILED, Cancel
+from tensorkiln.runtimes.engine import Cancel
 from tensorkiln.runtimes.hosted import Plan, pack, unpack
+from tensorkiln.runtimes.loading import COMPILED
 from tensorkiln.sandbox.child import Order
 from tensorkiln.sandbox.nursery import MOST_DESCRIPTORS, Nursery
 from tensorkiln.tensors import Tensors

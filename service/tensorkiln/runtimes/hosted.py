@@ -13,7 +13,8 @@ from pydantic import BaseModel
 from tensorkiln.documents import ORIGINAL_FILE, EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed
 from tensorkiln.runtimes import gpu, ort
-from tensorkiln.runtimes.engine import COMPILED, Runner, load_compiled, load_on_framework
+from tensorkiln.runtimes.engine import Runner
+from tensorkiln.runtimes.loading import COMPILED, load_compiled, load_on_framework
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.sandbox.nursery import inherited
 from tensorkiln.tensors import DATATYPES, DTYPES, Shape, Tensors

@@ -60,10 +60,6 @@ def compile_model(model: Any, info: EngineInfo, threads: int, **more: Any) -> An
         return core().compile_model(model, "CPU", settings | info.settings | more)
 
 
-def load(info: EngineInfo, folder: Path, cores: int) -> "OpenVinoEngine":
-    return OpenVinoEngine(info, folder, cores)
-
-
 class OpenVinoEngine:
     def __init__(self, info: EngineInfo, folder: Path, cores: int) -> None:
         model, self._outputs = read(folder)

@@ -9,7 +9,7 @@ import onnx
 
 from tensorkiln.compiler.rewrites.nodes import Nodes
 from tensorkiln.formats.onnx import walk
-from tensorkiln.runtimes.engine import ALARM
+from tensorkiln.runtimes.guards import ALARM
 
 _ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 _BY_COORDINATES = ("GatherND", "ScatterND")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from tensorkiln.compiler.designs import OPENVINO, Design
-from tensorkiln.compiler.timing import Stopwatch, Timing
-from tensorkiln.compiler.trial import Case
+from tensorkiln.compiler.trials.cases import Case
+from tensorkiln.compiler.tuning.timing import Stopwatch, Timing
 from tensorkiln.compiler.workshop import Built, Proven, Workshop
 from tensorkiln.runtimes.ort import explain
 

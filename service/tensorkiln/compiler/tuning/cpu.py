@@ -10,7 +10,7 @@ from tensorkiln.compiler.designs import EXTENDED, LADDER, OPENVINO, Design
 from tensorkiln.compiler.rewrites import rewritten
 from tensorkiln.compiler.rewrites.fusion import fuse, may_be_transformer
 from tensorkiln.compiler.tuning.contest import Contest
-from tensorkiln.compiler.tuning.mixing import challenge_with_int8
+from tensorkiln.compiler.tuning.int8.search import challenge_with_int8
 from tensorkiln.compiler.workshop import Workshop
 from tensorkiln.formats.onnx import traits, walk
 

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel, UnsupportedOp
 from tensorkiln.formats.original import Context
-from tensorkiln.runtimes.engine import Runner, load_on_framework
+from tensorkiln.runtimes.engine import Runner
+from tensorkiln.runtimes.loading import load_on_framework
 from tensorkiln.runtimes.tensorflow import NAME
 from tensorkiln.runtimes.tensorflow.values import explain, first_cause
 

@@ -27,10 +27,6 @@ _USUAL_ROWS = (1, 2, 4, 8, 16, 32)
 _capturer = ThreadPoolExecutor(1, "capture")
 
 
-def load(info: EngineInfo, folder: Path, cores: int) -> "CudaEngine":
-    return CudaEngine(info, folder)
-
-
 class CudaEngine:
     def __init__(self, info: EngineInfo, folder: Path) -> None:
         self._info = info

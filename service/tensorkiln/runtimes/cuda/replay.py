@@ -10,7 +10,8 @@ import onnxruntime
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.cuda import calls
 from tensorkiln.runtimes.cuda.buckets import fill, size_name
-from tensorkiln.runtimes.engine import ALARM, is_near
+from tensorkiln.runtimes.engine import is_near
+from tensorkiln.runtimes.guards import ALARM
 from tensorkiln.tensors import Tensors
 
 # Kernels that are chosen for fixed shapes round otherwise. A stale buffer is off by far more.

@@ -16,8 +16,8 @@ from tensorkiln.documents import WARMUP_FILE, EngineInfo, Files, Portable, diges
 from tensorkiln.errors import DeviceLost, DeviceUnavailable, NotReady
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.confined import Cell
-from tensorkiln.runtimes.engine import COMPILED
 from tensorkiln.runtimes.hosted import Plan
+from tensorkiln.runtimes.loading import COMPILED
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.batcher import Batcher
 from tensorkiln.serving.engines import memory

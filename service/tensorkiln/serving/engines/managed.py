@@ -14,7 +14,8 @@ from tensorkiln.documents import WARMUP_FILE, EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed, NotReady
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.confined import Cell, ConfinedEngine, Crashed
-from tensorkiln.runtimes.engine import Cancel, Engine, load_compiled
+from tensorkiln.runtimes.engine import Cancel, Engine
+from tensorkiln.runtimes.loading import load_compiled
 from tensorkiln.serving.engines import memory
 from tensorkiln.serving.engines.files import EngineFiles
 from tensorkiln.serving.engines.flight_recorder import tag_of

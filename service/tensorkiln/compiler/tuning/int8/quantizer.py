@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorkiln.compiler.int8.calibrate import WEIGHT_LIMIT, Grid, best_grid, observe
-from tensorkiln.compiler.int8.layers import Layer, layers_of
 from tensorkiln.compiler.rewrites import Inapplicable, saved
 from tensorkiln.compiler.rewrites.nodes import Nodes
+from tensorkiln.compiler.tuning.int8.calibrate import WEIGHT_LIMIT, Grid, best_grid, observe
+from tensorkiln.compiler.tuning.int8.layers import Layer, layers_of
 from tensorkiln.formats.onnx import walk
 from tensorkiln.runtimes.ort import OrtEngine
 from tensorkiln.tensors import Array, Tensors

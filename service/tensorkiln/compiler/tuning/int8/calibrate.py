@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.int8.layers import Layer
+from tensorkiln.compiler.tuning.int8.layers import Layer
 from tensorkiln.runtimes.engine import Runner
 from tensorkiln.tensors import Array, Tensors
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from tensorkiln.compiler import sightings
-from tensorkiln.compiler.trial import Case, Trials
+from tensorkiln.compiler.inspection import sightings
+from tensorkiln.compiler.trials.cases import Case, Trials
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx import walk

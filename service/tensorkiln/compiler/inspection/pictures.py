@@ -10,9 +10,10 @@ from typing import Any
 
 import onnx
 
-from tensorkiln.compiler import job, sightings
-from tensorkiln.compiler.profiling import Seen
-from tensorkiln.compiler.trial import Trials
+from tensorkiln.compiler import job
+from tensorkiln.compiler.inspection import sightings
+from tensorkiln.compiler.inspection.profiling import Seen
+from tensorkiln.compiler.trials.cases import Trials
 from tensorkiln.errors import CompileError
 from tensorkiln.formats.onnx.graph import sketch_model
 from tensorkiln.formats.onnx.imported import Imported

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorkiln.compiler.designs import OPENVINO, Design, simplified
-from tensorkiln.compiler.int8.quantizer import Quantizer
-from tensorkiln.compiler.int8.ranking import Ranking, rank
-from tensorkiln.compiler.judge import judge
-from tensorkiln.compiler.trial import Case
+from tensorkiln.compiler.trials.cases import Case
+from tensorkiln.compiler.trials.judge import judge
 from tensorkiln.compiler.tuning.contest import Contest
+from tensorkiln.compiler.tuning.int8.quantizer import Quantizer
+from tensorkiln.compiler.tuning.int8.ranking import Ranking, rank
 from tensorkiln.compiler.workshop import Built
 from tensorkiln.runtimes.ort import explain
 

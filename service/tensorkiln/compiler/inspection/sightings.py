@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorkiln.compiler.trial import Case, Trials
+from tensorkiln.compiler.trials.cases import Case, Trials
 from tensorkiln.graph.sketch import Type
 from tensorkiln.tensors import FREE
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx
 
-from tensorkiln.compiler import passes, pictures, profiling
 from tensorkiln.compiler.designs import LADDER, OPENVINO, Optimization, optimize
+from tensorkiln.compiler.inspection import passes, pictures, profiling
 from tensorkiln.compiler.workshop import Built, Workshop
 from tensorkiln.documents import MODEL_FILE
 from tensorkiln.runtimes import ort
@@ -41,7 +41,7 @@ def describe_winner(workshop: Workshop, built: Built, artefacts: Path) -> None:
     workshop.report.profile = None
     with pictures.dispensable():
         if built.info.runtime == OPENVINO:
-            from tensorkiln.compiler import profiling_openvino
+            from tensorkiln.compiler.inspection import profiling_openvino
 
             with workshop.stage("profile"):
                 model, seen = profiling_openvino.observe(built, workshop.trials)

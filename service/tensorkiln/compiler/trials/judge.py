@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.compare import worst_difference
-from tensorkiln.compiler.trial import Case
+from tensorkiln.compiler.trials.cases import Case
+from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.runtimes.engine import Runner
 from tensorkiln.tensors import Tensors
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import onnx
 
-from tensorkiln.compiler.profiling import Seen, profile_of
-from tensorkiln.compiler.trial import Trials
+from tensorkiln.compiler.inspection.profiling import Seen, profile_of
+from tensorkiln.compiler.trials.cases import Trials
 from tensorkiln.compiler.workshop import Built
 from tensorkiln.graph.sketch import Type
-from tensorkiln.runtimes.engine import ALARM
+from tensorkiln.runtimes.guards import ALARM
 from tensorkiln.runtimes.openvino import compile_model, read
 from tensorkiln.tensors import FREE
 

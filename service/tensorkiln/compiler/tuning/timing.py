@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.trial import Trials
+from tensorkiln.compiler.trials.cases import Trials
 from tensorkiln.documents import Device
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Engine, prepare
+from tensorkiln.runtimes.engine import Engine
+from tensorkiln.runtimes.loading import prepare
 from tensorkiln.tensors import Tensors
 
 _CPU_ROWS = (1, 2, 4, 8, 16, 32, 64)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.int8.layers import Layer
-from tensorkiln.compiler.int8.quantizer import Quantizer, switch_of
+from tensorkiln.compiler.tuning.int8.layers import Layer
+from tensorkiln.compiler.tuning.int8.quantizer import Quantizer, switch_of
 from tensorkiln.tensors import Tensors
 
 _MOST_RUNS = 8

@@ -1,0 +1,1 @@
+"""What the original answers, and whether something else answers the same."""
