@@ -11,9 +11,9 @@ from tritonclient.grpc import service_pb2
 
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.codec import Contract, OtherSignature
-from tensorkiln.protocols.oip import OipCodec
-from tensorkiln.protocols.oip_grpc import GrpcCodec
-from tensorkiln.protocols.oip_grpc_wire import read_request
+from tensorkiln.protocols.oip.grpc import GrpcCodec
+from tensorkiln.protocols.oip.grpc_wire import read_request
+from tensorkiln.protocols.oip.http import OipCodec
 from tensorkiln.protocols.tfserving.examples import RegressCodec
 from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tensorkiln.tensors import DTYPES, Signature, TensorSpec

@@ -4,7 +4,7 @@ import pytest
 
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.json_body import has_negative_zero
-from tensorkiln.protocols.oip import OipCodec
+from tensorkiln.protocols.oip.http import OipCodec
 from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tests.test_stencils import body_for, codec_for
 

@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from tensorkiln import logs
 from tensorkiln.api import traces
-from tensorkiln.api.visits import Observer
+from tensorkiln.api.observer import Observer
 from tensorkiln.settings import Settings
 from tests.server import Server
 from tests.stand import Stand

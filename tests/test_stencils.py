@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tensorkiln.protocols.codec import Contract
-from tensorkiln.protocols.oip import OipCodec
+from tensorkiln.protocols.oip.http import OipCodec
 from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
 from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tensorkiln.tensors import DTYPES, Signature, TensorSpec

@@ -9,7 +9,7 @@ import pytest
 from h2.exceptions import StreamClosedError
 from h2.settings import SettingCodes
 
-from tensorkiln.api.rpc import frames
+from tensorkiln.api.rpc.http2 import frames
 from tests.fuzz import assert_tells_no_path, mutated, seeds
 from tests.networks import floats, model
 from tests.rpc import Http2, framed, infer_request

@@ -7,7 +7,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
 from tensorkiln.api.access import Gate, Role
-from tensorkiln.api.visits import Observer
+from tensorkiln.api.observer import Observer
 from tensorkiln.serving.engines.watchdog import Watchdog
 from tensorkiln.serving.registry import Registry
 from tensorkiln.serving.routes import Route, route_of

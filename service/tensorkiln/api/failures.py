@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from tensorkiln.api.visits import note
+from tensorkiln.api.observer import note
 from tensorkiln.errors import InvalidRequest, KilnError, NotFound
 
 log = logging.getLogger(__name__)

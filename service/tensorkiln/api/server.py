@@ -11,26 +11,16 @@ import uvicorn
 from fastapi import FastAPI
 
 from tensorkiln import __version__
-from tensorkiln.api import (
-    aliases,
-    console,
-    failures,
-    graphs,
-    inference,
-    metrics,
-    models,
-    optimizer,
-    tfserving,
-    triton,
-)
+from tensorkiln.api import console, failures, metrics
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
-from tensorkiln.api.fastlane import FastLane
-from tensorkiln.api.prefix import Prefixed
-from tensorkiln.api.reference import Api
+from tensorkiln.api.http.fast_lane import FastLane
+from tensorkiln.api.http.prefix import Prefixed
+from tensorkiln.api.observer import Observer, Visited
+from tensorkiln.api.routes import aliases, graphs, models, oip, optimizer, tfserving, triton
+from tensorkiln.api.routes.openapi import Api
 from tensorkiln.api.rpc.service import serving_grpc
 from tensorkiln.api.traces import tracing
-from tensorkiln.api.visits import Observer, Visited
 from tensorkiln.errors import KilnError
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.counters import Boards
@@ -103,7 +93,7 @@ def create_app(
     # Triton's first, or /v2/models/stats would be taken for a model.
     for routes in (
         triton,
-        inference,
+        oip,
         tfserving,
         metrics,
         models,

@@ -15,7 +15,7 @@ from tensorkiln.client.documents import Metadata
 from tensorkiln.errors import InvalidTensor, listing
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH, from_binary, to_binary, to_bytes
 from tensorkiln.protocols.json_tensors import TensorReader
-from tensorkiln.protocols.oip_request import Request
+from tensorkiln.protocols.oip.request import Request
 from tensorkiln.tensors import DATATYPES, DTYPES, Array, Tensors
 
 _ALIGNMENT = 64

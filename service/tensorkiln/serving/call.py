@@ -9,7 +9,7 @@ import msgspec
 
 from tensorkiln.errors import DeadlineExceeded, KilnError, Overloaded, TooLarge
 from tensorkiln.protocols.codec import Codec, Decoded, OtherSignature
-from tensorkiln.protocols.oip_grpc_wire import InferRequest
+from tensorkiln.protocols.oip.grpc_wire import InferRequest
 from tensorkiln.serving.batcher import Job, Result
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.counters import PENDING, PENDING_BYTES

@@ -9,8 +9,8 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from tensorkiln.api.compression import CODINGS, expanded
-from tensorkiln.api.rpc.frames import FRAME_BYTES, Headers, header_block
-from tensorkiln.api.rpc.stream import WINDOW, Stream
+from tensorkiln.api.rpc.http2.frames import FRAME_BYTES, Headers, header_block
+from tensorkiln.api.rpc.http2.stream import WINDOW, Stream
 from tensorkiln.errors import InvalidRequest, KilnError, TooLarge
 from tensorkiln.protocols.pieces import Content, pieces_of
 from tensorkiln.serving.limits import Room

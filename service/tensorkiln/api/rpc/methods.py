@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from tensorkiln.api import inference, triton
 from tensorkiln.api.access import Role
 from tensorkiln.api.context import Services
+from tensorkiln.api.routes import oip, triton
 from tensorkiln.errors import DeviceUnavailable, NotFound, NotReady
-from tensorkiln.protocols.oip_grpc import parameter_values
-from tensorkiln.protocols.repository import Override
+from tensorkiln.protocols.oip.grpc import parameter_values
+from tensorkiln.protocols.oip.repository import Override
 from tensorkiln.serving.routes import Route, route_of
 
 Document: TypeAlias = dict[str, Any]
@@ -16,7 +16,7 @@ Method: TypeAlias = Callable[[Services, Any], Awaitable[Document]]
 
 
 async def _server_live(_: Services, __: Any) -> Document:
-    return await inference.live()
+    return await oip.live()
 
 
 async def _server_ready(services: Services, _: Any) -> Document:
@@ -24,7 +24,7 @@ async def _server_ready(services: Services, _: Any) -> Document:
 
 
 async def _server_metadata(_: Services, __: Any) -> Document:
-    return await inference.server_metadata()
+    return await oip.server_metadata()
 
 
 async def _model_ready(services: Services, request: Any) -> Document:
@@ -36,7 +36,7 @@ async def _model_ready(services: Services, request: Any) -> Document:
 
 
 async def _model_metadata(services: Services, request: Any) -> Document:
-    return await inference.model_metadata(_route(request), services)
+    return await oip.model_metadata(_route(request), services)
 
 
 async def _model_config(services: Services, request: Any) -> Document:

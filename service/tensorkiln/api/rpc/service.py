@@ -10,19 +10,19 @@ from time import monotonic
 from google.protobuf.json_format import ParseDict
 
 from tensorkiln.api.access import Role
-from tensorkiln.api.answering import answer
 from tensorkiln.api.context import Services
 from tensorkiln.api.failures import presentable
+from tensorkiln.api.inference import answer
+from tensorkiln.api.observer import REQUEST_ID, Visit
 from tensorkiln.api.rpc.calls import Call, Status, Unimplemented
-from tensorkiln.api.rpc.connection import Connection
+from tensorkiln.api.rpc.http2.connection import Connection
+from tensorkiln.api.rpc.http2.stream import Stream
 from tensorkiln.api.rpc.methods import METHODS, Method
-from tensorkiln.api.rpc.stream import Stream
-from tensorkiln.api.visits import REQUEST_ID, Visit
 from tensorkiln.errors import DeadlineExceeded, KilnError, Overloaded, TooLarge
 from tensorkiln.protocols.messages import message, parse
-from tensorkiln.protocols.oip_grpc import GrpcCodec
-from tensorkiln.protocols.oip_grpc_wire import read_request, streamed, streamed_failure
-from tensorkiln.protocols.oip_request import NO_SHARED_MEMORY
+from tensorkiln.protocols.oip.grpc import GrpcCodec
+from tensorkiln.protocols.oip.grpc_wire import read_request, streamed, streamed_failure
+from tensorkiln.protocols.oip.request import NO_SHARED_MEMORY
 from tensorkiln.protocols.pieces import Content
 from tensorkiln.serving.routes import route_of
 

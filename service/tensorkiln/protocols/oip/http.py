@@ -18,7 +18,7 @@ from tensorkiln.protocols.json_tensors import (
     to_json,
     to_json_with_non_finite,
 )
-from tensorkiln.protocols.oip_request import (
+from tensorkiln.protocols.oip.request import (
     Input,
     Parameters,
     Request,

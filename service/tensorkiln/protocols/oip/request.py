@@ -5,8 +5,8 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 
 from tensorkiln.errors import InvalidRequest
-from tensorkiln.protocols.classification import Classes
 from tensorkiln.protocols.codec import Decoded
+from tensorkiln.protocols.oip.classification import Classes
 from tensorkiln.protocols.ports import Ports
 from tensorkiln.tensors import Tensors
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 
 from tensorkiln.api.context import Shared, needs
-from tensorkiln.api.replies import reply, takes_json
+from tensorkiln.api.routes.replies import reply, takes_json
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec, RegressCodec
 from tensorkiln.protocols.tfserving.metadata import model_metadata, version_status

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request
 
-from tensorkiln.api.bodies import chunks_of
 from tensorkiln.api.context import Shared, needs
-from tensorkiln.api.status import Alias, shown_weights
+from tensorkiln.api.routes.bodies import chunks_of
+from tensorkiln.api.routes.status import Alias, shown_weights
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.store.catalog import check_ready
 from tensorkiln.store.routing import Weights, check_alias, number_of

@@ -8,9 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
-from tensorkiln.api.bodies import receive_upload
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
-from tensorkiln.api.status import Model, Page, Status
+from tensorkiln.api.routes.bodies import receive_upload
+from tensorkiln.api.routes.status import Model, Page, Status
 from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name
 from tensorkiln.errors import NotFound, NotReady, StorageFull, listing
 from tensorkiln.repository.layout import holds

@@ -7,11 +7,11 @@ import msgspec
 
 from tensorkiln.api.compression import reply_coding
 from tensorkiln.api.context import Services
-from tensorkiln.api.prefix import without
+from tensorkiln.api.http.prefix import without
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import HttpCodec
-from tensorkiln.protocols.oip import OipCodec
+from tensorkiln.protocols.oip.http import OipCodec
 from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.routes import Route, route_of

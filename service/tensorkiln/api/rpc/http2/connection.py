@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias, cast
 
-from tensorkiln.api.rpc import frames
-from tensorkiln.api.rpc.frames import (
+from tensorkiln.api.rpc.http2 import frames
+from tensorkiln.api.rpc.http2.frames import (
     ACK,
     DEFAULT_WINDOW,
     END_HEADERS,
@@ -25,7 +25,7 @@ from tensorkiln.api.rpc.frames import (
     frame,
     unpadded,
 )
-from tensorkiln.api.rpc.stream import WINDOW, Stream
+from tensorkiln.api.rpc.http2.stream import WINDOW, Stream
 from tensorkiln.serving.limits import Room
 
 Handler: TypeAlias = Callable[[Stream], Coroutine[Any, Any, None]]

@@ -11,8 +11,8 @@ from tensorkiln.errors import InvalidRequest, TooLarge
 from tensorkiln.protocols.binary_tensors import to_binary, to_bytes, to_element
 from tensorkiln.protocols.codec import Contract, Decoded
 from tensorkiln.protocols.json_tensors import TensorReader
-from tensorkiln.protocols.oip_grpc_wire import InferRequest, Response, write_response
-from tensorkiln.protocols.oip_request import (
+from tensorkiln.protocols.oip.grpc_wire import InferRequest, Response, write_response
+from tensorkiln.protocols.oip.request import (
     Output,
     Parameters,
     TensorParameters,

@@ -11,12 +11,12 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
-from tensorkiln.api import heads
 from tensorkiln.api.compression import compress
-from tensorkiln.api.connection import ACTIVE, Connection
 from tensorkiln.api.failures import failure, on_the_wire
-from tensorkiln.api.replies import VERSION
-from tensorkiln.api.visits import Visit
+from tensorkiln.api.http import heads
+from tensorkiln.api.http.connection import ACTIVE, Connection
+from tensorkiln.api.observer import Visit
+from tensorkiln.api.routes.replies import VERSION
 from tensorkiln.errors import Overloaded
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import ReplyBody

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from tensorkiln.api.rpc.frames import (
+from tensorkiln.api.rpc.http2.frames import (
     DATA,
     END_HEADERS,
     END_STREAM,

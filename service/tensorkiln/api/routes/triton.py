@@ -5,14 +5,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from tensorkiln.api import loading
-from tensorkiln.api.bodies import body_of
+from tensorkiln.api import repository
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Services, Shared, needs
-from tensorkiln.api.replies import takes_json
+from tensorkiln.api.routes.bodies import body_of
+from tensorkiln.api.routes.replies import takes_json
 from tensorkiln.errors import InvalidRequest
-from tensorkiln.protocols.metadata import model_config
-from tensorkiln.protocols.oip_request import NO_SHARED_MEMORY
-from tensorkiln.protocols.repository import Override, read_index_request, read_load_request
+from tensorkiln.protocols.oip.metadata import model_config
+from tensorkiln.protocols.oip.repository import Override, read_index_request, read_load_request
+from tensorkiln.protocols.oip.request import NO_SHARED_MEMORY
 
 router = APIRouter(tags=["triton"])
 
@@ -64,9 +64,9 @@ async def index_of(services: Services, *, only_ready: bool) -> list[dict[str, st
 
 async def load_with(services: Services, name: str, override: Override) -> None:
     if override.files:
-        await loading.load_files(services, name, override.config, override.files)
+        await repository.load_files(services, name, override.config, override.files)
     elif override.config is None:
-        await loading.load(services, name)
+        await repository.load(services, name)
     else:
         raise InvalidRequest(
             "'config' is taken only with the model's files, which make a new version; send "
@@ -99,7 +99,7 @@ async def load(name: str, request: Request, services: Shared) -> dict[str, str]:
 @router.post("/v2/repository/models/{name}/unload", dependencies=needs("admin"))
 async def unload(name: str, services: Shared) -> dict[str, str]:
     """Stop answering and free the memory, until the model is loaded again. Nothing is deleted."""
-    await loading.unload(services, name)
+    await repository.unload(services, name)
     return {"name": name}
 
 

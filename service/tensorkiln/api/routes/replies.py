@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from tensorkiln.api.answering import answer_http
 from tensorkiln.api.compression import compress, reply_coding
 from tensorkiln.api.context import Services
+from tensorkiln.api.inference import answer_http
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import HttpCodec
 from tensorkiln.protocols.pieces import Pieces

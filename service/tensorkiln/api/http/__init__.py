@@ -1,0 +1,1 @@
+"""HTTP/1 connections, and the fast lane that answers plain inference on them."""
