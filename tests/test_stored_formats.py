@@ -1,16 +1,22 @@
-"""Every release must open a data folder of format 1. Never write the archive anew.
+"""Every release must open a data folder of each format. Never write an archive anew.
 
-Commit d6ea83a wrote it, on one core. Beside the folder lie that release's replies.
+Commit d6ea83a wrote format 1 and cc851b8 format 2, each on one core. Beside each folder lie that
+release's replies. Both hold the same models, and format 2 some more for what it added.
 """
 
 import hashlib
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tensorkiln.settings import WorkerSettings
+from tensorkiln.store import Store
+from tensorkiln.store.migrate import migrate
 from tests.networks import assert_close, floats, mlp, reference, scale
 from tests.optimizers import assert_holds
 from tests.server import Server, wait_for
@@ -19,12 +25,20 @@ from tests.test_optimizer import adam_state
 ONE = {"x": np.float32([1])}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("format-1")
-    with tarfile.open(Path(__file__).with_name("format_1.tar.gz")) as archive:
+def unpack(format, folder):
+    with tarfile.open(Path(__file__).with_name(f"format_{format}.tar.gz")) as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids="format {}".format)
+def format(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(format, tmp_path_factory):
+    return unpack(format, tmp_path_factory.mktemp("stored"))
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +63,22 @@ def test_statuses_graphs_and_optimizer_state_read_as_they_did(server, folder):
     assert replies["/v2/models/cycle/versions/1/status"]["error"]["code"] == "graph_cycle"
     for path, old in replies.items():
         assert cut_to(server.http.get(path).raise_for_status().json(), old) == old, path
+
+
+def test_engines_and_reports_read_whole_on_the_machine_that_they_were_built_for(format, tmp_path):
+    settings = WorkerSettings(data_dir=unpack(format, tmp_path) / "data")
+    with closing(sqlite3.connect(settings.data_dir / "catalog.sqlite")) as catalog:
+        query = "SELECT name, number, target, document FROM versions JOIN builds USING (recipe)"
+        stored = catalog.execute(query).fetchall()
+    assert len(stored) == {1: 9, 2: 12}[format]
+    migrate(settings)
+    store = Store(settings)
+    with closing(store.database):
+        store.catalog.sweep()
+        for name, number, target, document in stored:
+            build, old = store.catalog.version(name, number, target).build, json.loads(document)
+            assert cut_to(build.model_dump(mode="json"), old) == old, name
+            assert all(map(store.blobs.is_sound, build.files.values()))
 
 
 def test_every_model_answers(server):
@@ -84,3 +114,19 @@ def test_a_queued_upload_is_compiled_and_old_engines_are_rebuilt(server):
 
 def test_the_number_of_a_deleted_version_is_not_given_again(server):
     assert server.serve(scale(6), "scale", promote=False).status["version"] == "5"
+
+
+def test_what_format_2_added_still_works(start, tmp_path):
+    unpack(2, tmp_path)
+    server = start()
+    assert server.model("scale").infer(ONE, version="canary")["y"] in (2, 4)
+    assert server.http.delete("/v2/models/scale/versions/3").status_code == 409
+    shift = {"signature_name": "shift", "instances": [2]}
+    assert server.http.post("/v1/models/saved:predict", json=shift).json() == {"predictions": [5]}
+    assert "unloaded" in server.model("resting").post(ONE).json()["error"]
+
+    x = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}
+    body = {"inputs": [x], "outputs": [{"name": "y", "parameters": {"classification": 1}}]}
+    [best] = server.http.post("/v2/models/triton/infer", json=body).json()["outputs"][0]["data"]
+    assert best.endswith(":1:dog")
+    assert server.upload(scale(6), "triton").status_code == 409
