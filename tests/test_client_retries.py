@@ -1,5 +1,6 @@
 """What the client does when a server, or something in front of it, misbehaves."""
 
+import asyncio
 import gzip
 import json
 import os
@@ -164,3 +165,24 @@ def test_the_url_and_key_come_from_the_environment(monkeypatch):
         for options in ({"key": "a\r\nb: c"}, {"headers": {"a": "b\nc: d"}}, {"url": "ftp://"}):
             with pytest.raises(errors.InvalidRequest):
                 Client(**options)
+
+
+def test_a_transport_of_the_callers_own_is_used(connect):
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=FINE[2]))
+    with connect(transport=transport) as client:
+        assert client.infer("m", X)["y"].tolist() == [2]
+
+
+def test_the_blocking_client_works_inside_an_event_loop(monkeypatch, tmp_path):
+    """As in a notebook. Connecting, reading a file and pausing must all stay off that loop."""
+    monkeypatch.setattr(session, "_LONGEST_PAUSE", 0.01)
+    (path := tmp_path / "model").write_bytes(b"weights")
+    answers = [refusal(503, "overloaded"), FINE]
+
+    async def cell(url):
+        with Client(url) as client:
+            client.upload("m", path, wait=False)
+
+    with Stand(lambda _: answers.pop(0)) as stand:
+        asyncio.run(cell(stand.url))
+    assert b"weights" in stand.received[1].body

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -49,15 +50,18 @@ class Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         self.pieces = pieces
         self.size = sum(map(len, pieces))
         self.headers = {"content-length": str(self.size), **(headers or {})} if pieces else {}
+        self.on_disk = File in map(type, pieces)
         self.on_sent: Callable[[int], None] | None = None
 
     def __iter__(self) -> Iterator[bytes]:
-        return self.after(b"")
+        return self.blocks()
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self.after_async(b"")
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        read = partial(next, self.blocks(), b"")
+        while block := await asyncio.to_thread(read) if self.on_disk else read():
+            yield block
 
-    def after(self, head: bytes) -> Iterator[bytes]:
+    def blocks(self, head: bytes = b"") -> Iterator[bytes]:
         """`head` and then the body, in blocks of a size that is worth a system call."""
         gathered, sent = head, 0
         for piece in self.pieces:
@@ -72,11 +76,6 @@ class Body(httpx.SyncByteStream, httpx.AsyncByteStream):
                     self.on_sent(sent)
         if gathered:
             yield gathered
-
-    async def after_async(self, head: bytes) -> AsyncIterator[bytes]:
-        blocks, on_disk = self.after(head), any(isinstance(piece, File) for piece in self.pieces)
-        while block := await asyncio.to_thread(next, blocks, b"") if on_disk else next(blocks, b""):
-            yield block
 
 
 def _slices(data: bytes | memoryview) -> Iterator[bytes]:

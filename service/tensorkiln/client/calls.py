@@ -1,5 +1,8 @@
 """Everything that a client can do, written once for both the blocking and the async one."""
 
+# The server's JSON is returned as it came, under the types of `documents`.
+# mypy: warn-return-any=False
+
 import io
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,12 +27,12 @@ from tensorkiln.client.documents import (
     UploadOptions,
     Weights,
 )
-from tensorkiln.client.failures import TimedOut, error_of
+from tensorkiln.client.failures import TimedOut, error_of, invalid_reply
 from tensorkiln.client.packing import PathLike, Samples, Source, pack
 from tensorkiln.client.progress import UPLOADING, Progress, Watcher, watcher_for
-from tensorkiln.client.session import Session, Steps
-from tensorkiln.errors import InvalidRequest, NotFound
-from tensorkiln.tensors import Array
+from tensorkiln.client.session import Session
+from tensorkiln.errors import CompileError, InvalidRequest, NotFound
+from tensorkiln.tensors import Array, Tensors
 
 Version: TypeAlias = int | str
 """A number or an alias."""
@@ -37,179 +40,169 @@ Version: TypeAlias = int | str
 _FIRST_POLL, _LONGEST_POLL = 0.02, 0.5
 
 
-def upload(
-    session: Session,
-    name: str,
-    model: Source,
-    *,
-    external_data: PathLike | Iterable[PathLike] = (),
-    samples: Samples | None = None,
-    checkpoint: Source | None = None,
-    wait: bool = True,
-    progress: bool | Watcher = False,
-    **options: Unpack[UploadOptions],
-) -> Steps[Status]:
-    """Make a new version from a file, a folder or bytes. A compile that fails raises its error."""
-    body = pack(model, external_data, samples, checkpoint)
-    with watcher_for(progress) as watch:
-        body.on_sent = lambda sent: watch(Progress(UPLOADING, sent, body.size))
-        accepted: Status = yield from session.document("POST", _path(name), options, body)
-        if not wait:
-            return accepted
-        return (
-            yield from _settle(
-                session, accepted, None, lambda stage: watch(Progress(stage, body.size, body.size))
-            )
+class Calls:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def upload(
+        self,
+        name: str,
+        model: Source,
+        *,
+        external_data: PathLike | Iterable[PathLike] = (),
+        samples: Samples | None = None,
+        checkpoint: Source | None = None,
+        wait: bool = True,
+        progress: bool | Watcher = False,
+        **options: Unpack[UploadOptions],
+    ) -> Status:
+        """Make a new version from a file, a folder or bytes. A failed compile raises its error."""
+        body = pack(model, external_data, samples, checkpoint)
+        with watcher_for(progress) as watch:
+
+            def on_stage(stage: str) -> None:
+                watch(Progress(stage, body.size, body.size))
+
+            body.on_sent = lambda sent: watch(Progress(UPLOADING, sent, body.size))
+            status: Status = await self._session.document("POST", _path(name), options, body)
+            return await self._settled(status, on_stage=on_stage) if wait else status
+
+    async def wait(
+        self, name: str, version: Version | None = None, *, timeout: float | None = None
+    ) -> Status:
+        """Wait until a version is ready. A failed compile raises its error."""
+        return await self._settled(await self.status(name, version), timeout)
+
+    async def _settled(
+        self,
+        status: Status,
+        timeout: float | None = None,
+        on_stage: Callable[[str], None] = lambda _: None,
+    ) -> Status:
+        """By polling: a proxy would cut one request that stays silent for a whole compile."""
+        start, pause = time.monotonic(), _FIRST_POLL
+        name, version = status["name"], status["version"]
+        while status["state"] in ("queued", "compiling"):
+            if timeout is not None and time.monotonic() - start >= timeout:
+                raise TimedOut(f"{name} version {version} is still {status['state']}")
+            on_stage(status["stage"] or status["state"])
+            await self._session.waiting.sleep(pause)
+            pause = min(1.3 * pause, _LONGEST_POLL)
+            status = await self.status(name, version)
+        if status["error"]:
+            raise error_of({**status["error"], "version": version}, CompileError.status)
+        return status
+
+    async def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, ArrayLike] | ArrayLike,
+        version: Version | None = None,
+        *,
+        outputs: str | Sequence[str] = (),
+        signature: str | None = None,
+        deadline: float | None = None,
+        priority: int | None = None,
+    ) -> tensors.Outputs:
+        """Run a model. Arrays go as they are; lists and an unnamed input cost one more request."""
+        if not tensors.is_typed(inputs):
+            inputs = tensors.fit(inputs, await self.metadata(name, version, signature=signature))
+        microseconds = None if deadline is None else max(1, round(1e6 * deadline))
+        parameters = {"signature": signature, "timeout": microseconds, "priority": priority}
+        body = tensors.encode(
+            inputs,
+            [outputs] if isinstance(outputs, str) else outputs,
+            {key: value for key, value in parameters.items() if value is not None},
         )
+        response = await self._session.ask("POST", f"{_path(name, version)}/infer", body=body)
+        try:
+            return tensors.decode(response)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise invalid_reply(response, f"tensors: {error!r}") from None
+
+    async def status(self, name: str, version: Version | None = None) -> Status:
+        """State, engine and compile report; with no version, those of the newest."""
+        return await self._session.document("GET", f"{_path(name, version)}/status")
+
+    async def metadata(
+        self, name: str, version: Version | None = None, *, signature: str | None = None
+    ) -> Metadata:
+        """The inputs and outputs of the version that would answer, or of one of its signatures."""
+        return await self._session.document("GET", _path(name, version), {"signature": signature})
+
+    async def example(self, name: str, version: Version | None = None) -> Tensors:
+        """Inputs that the model is known to take."""
+        request = await self._session.document("GET", f"{_path(name, version)}/example")
+        return tensors.inputs_of(request)
+
+    async def models(self) -> list[Model]:
+        """Every model, with its versions and aliases."""
+        found: list[Model] = []
+        after: str | None = ""
+        while after is not None:
+            page = await self._session.document("GET", "/v2/models", {"after": after})
+            found += page["models"]
+            after = page["next"]
+        return found
+
+    async def graph(
+        self, name: str, version: Version | None = None, **options: Unpack[GraphOptions]
+    ) -> Graph:
+        """Nodes and edges at one stage of the compile."""
+        return await self._session.document("GET", f"{_path(name, version)}/graph", options)
+
+    async def drawing(
+        self,
+        name: str,
+        version: Version | None = None,
+        *,
+        format: Literal["svg", "png", "pdf", "dot"] = "svg",
+        **options: Unpack[GraphOptions],
+    ) -> bytes:
+        """The graph as a picture."""
+        query = {"format": format, **options}
+        return (await self._session.ask("GET", f"{_path(name, version)}/graph", query)).content
+
+    async def optimizer(self, name: str, version: Version | None = None) -> Optimizer:
+        """The hyperparameters and state that a training optimizer left in the upload."""
+        return await self._session.document("GET", f"{_path(name, version)}/optimizer")
+
+    async def optimizer_tensor(
+        self, name: str, tensor: str, version: Version | None = None
+    ) -> Array:
+        """One tensor of that state."""
+        path = f"{_path(name, version)}/optimizer/tensors/{_segment(tensor)}"
+        return np.load(io.BytesIO((await self._session.ask("GET", path)).content))
+
+    async def aliases(self, name: str) -> dict[str, Weights]:
+        """Each alias of a model, with the weights of its versions."""
+        for model in await self.models():
+            if model["name"] == name:
+                return {alias: each["weights"] for alias, each in model["aliases"].items()}
+        raise NotFound(f"there is no model {name!r}")
+
+    async def set_alias(
+        self, name: str, alias: str, target: Version | Mapping[Any, float]
+    ) -> AliasChange:
+        """Point an alias at one version, or share it out by weight, as in `{1: 90, 2: 10}`."""
+        shares = target if isinstance(target, Mapping) else {target: 100}
+        weights = {str(version): share for version, share in shares.items()}
+        body = Body([orjson.dumps({"weights": weights})], {"content-type": "application/json"})
+        return await self._session.document("PUT", _alias_path(name, alias), body=body)
+
+    async def delete_alias(self, name: str, alias: str) -> None:
+        await self._session.ask("DELETE", _alias_path(name, alias))
+
+    async def delete(self, name: str, version: Version | None = None) -> list[str]:
+        """Delete one version or, with none given, all. Returns their numbers."""
+        return (await self._session.document("DELETE", _path(name, version)))["deleted"]
+
+    async def close(self) -> None:
+        await self._session.transport.close()
 
 
-def wait(
-    session: Session, name: str, version: Version | None = None, *, timeout: float | None = None
-) -> Steps[Status]:
-    """Wait until a version is ready. A compile that fails raises its error."""
-    current = yield from status(session, name, version)
-    return (yield from _settle(session, current, timeout, lambda _: None))
-
-
-def _settle(
-    session: Session, current: Status, timeout: float | None, on_stage: Callable[[str], None]
-) -> Steps[Status]:
-    """By polling: a proxy would cut one request that stays silent for a whole compile."""
-    start, pause = time.monotonic(), _FIRST_POLL
-    name, version = current["name"], current["version"]
-    while current["state"] in ("queued", "compiling"):
-        if timeout is not None and time.monotonic() - start >= timeout:
-            raise TimedOut(f"{name} version {version} is still {current['state']}")
-        on_stage(current["stage"] or current["state"])
-        yield pause
-        pause = min(1.3 * pause, _LONGEST_POLL)
-        current = yield from status(session, name, version)
-    if current["error"]:
-        raise error_of({**current["error"], "version": version}, 422)
-    return current
-
-
-def infer(
-    session: Session,
-    name: str,
-    inputs: Mapping[str, ArrayLike] | ArrayLike,
-    version: Version | None = None,
-    *,
-    outputs: str | Sequence[str] = (),
-    signature: str | None = None,
-    deadline: float | None = None,
-    priority: int | None = None,
-) -> Steps[tensors.Outputs]:
-    """Run a model. Arrays go as they are; lists and an unnamed input cost one more request."""
-    named: Any = inputs
-    if not tensors.is_typed(inputs):
-        ports = yield from metadata(session, name, version, signature=signature)
-        named = tensors.fit(inputs, ports)
-    microseconds = None if deadline is None else max(1, round(1e6 * deadline))
-    parameters = {"signature": signature, "timeout": microseconds, "priority": priority}
-    body = tensors.encode(
-        named,
-        [outputs] if isinstance(outputs, str) else outputs,
-        {key: value for key, value in parameters.items() if value is not None},
-    )
-    response = yield from session.ask("POST", f"{_path(name, version)}/infer", None, body)
-    try:
-        return tensors.decode(response)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        text = f"{response.url} did not answer with tensors: {error!r}"
-        raise error_of({"error": text, "code": "invalid_reply"}, response.status_code) from None
-
-
-def status(session: Session, name: str, version: Version | None = None) -> Steps[Status]:
-    """State, engine and compile report; with no version, those of the newest."""
-    return session.document("GET", f"{_path(name, version)}/status")
-
-
-def metadata(
-    session: Session, name: str, version: Version | None = None, *, signature: str | None = None
-) -> Steps[Metadata]:
-    """The inputs and outputs of the version that would answer, or of one of its signatures."""
-    return session.document("GET", _path(name, version), {"signature": signature})
-
-
-def example(session: Session, name: str, version: Version | None = None) -> Steps[dict[str, Array]]:
-    """Inputs that the model is known to take."""
-    request = yield from session.document("GET", f"{_path(name, version)}/example")
-    return tensors.inputs_of(request)
-
-
-def models(session: Session) -> Steps[list[Model]]:
-    """Every model, with its versions and aliases."""
-    found: list[Model] = []
-    after: str | None = ""
-    while after is not None:
-        page = yield from session.document("GET", "/v2/models", {"after": after})
-        found += page["models"]
-        after = page["next"]
-    return found
-
-
-def graph(
-    session: Session, name: str, version: Version | None = None, **options: Unpack[GraphOptions]
-) -> Steps[Graph]:
-    """Nodes and edges at one stage of the compile."""
-    return session.document("GET", f"{_path(name, version)}/graph", options)
-
-
-def drawing(
-    session: Session,
-    name: str,
-    version: Version | None = None,
-    *,
-    format: Literal["svg", "png", "pdf", "dot"] = "svg",
-    **options: Unpack[GraphOptions],
-) -> Steps[bytes]:
-    """The graph as a picture."""
-    query = {"format": format, **options}
-    return (yield from session.ask("GET", f"{_path(name, version)}/graph", query)).content
-
-
-def optimizer(session: Session, name: str, version: Version | None = None) -> Steps[Optimizer]:
-    """The hyperparameters and state that a training optimizer left in the upload."""
-    return session.document("GET", f"{_path(name, version)}/optimizer")
-
-
-def optimizer_tensor(
-    session: Session, name: str, tensor: str, version: Version | None = None
-) -> Steps[Array]:
-    """One tensor of that state."""
-    path = f"{_path(name, version)}/optimizer/tensors/{_segment(tensor)}"
-    array: Array = np.load(io.BytesIO((yield from session.ask("GET", path)).content))
-    return array
-
-
-def aliases(session: Session, name: str) -> Steps[dict[str, Weights]]:
-    """Each alias of a model, with the weights of its versions."""
-    for model in (yield from models(session)):
-        if model["name"] == name:
-            return {alias: each["weights"] for alias, each in model["aliases"].items()}
-    raise NotFound(f"there is no model {name!r}")
-
-
-def set_alias(
-    session: Session, name: str, alias: str, target: Version | Mapping[Any, float]
-) -> Steps[AliasChange]:
-    """Point an alias at one version, or share it out by weight, as in `{1: 90, 2: 10}`."""
-    weights = target if isinstance(target, Mapping) else {target: 100}
-    text = orjson.dumps({"weights": {str(version): share for version, share in weights.items()}})
-    body = Body([text], {"content-type": "application/json"})
-    path = f"{_path(name)}/aliases/{_segment(alias)}"
-    return session.document("PUT", path, None, body)
-
-
-def delete_alias(session: Session, name: str, alias: str) -> Steps[None]:
-    yield from session.ask("DELETE", f"{_path(name)}/aliases/{_segment(alias)}")
-
-
-def delete(session: Session, name: str, version: Version | None = None) -> Steps[list[str]]:
-    """Delete one version or, with none given, all. Returns their numbers."""
-    deleted: list[str] = (yield from session.document("DELETE", _path(name, version)))["deleted"]
-    return deleted
+def _alias_path(name: str, alias: str) -> str:
+    return f"{_path(name)}/aliases/{_segment(alias)}"
 
 
 @lru_cache(256, typed=True)

@@ -32,6 +32,11 @@ def refusal(response: httpx.Response) -> KilnError:
     return error_of({"error": text}, status)
 
 
+def invalid_reply(response: httpx.Response, expected: str) -> KilnError:
+    text = f"{response.url} did not answer with {expected}"
+    return error_of({"error": text, "code": "invalid_reply"}, response.status_code)
+
+
 def error_of(document: Mapping[str, Any], status: int, request_id: str | None = None) -> KilnError:
     code = str(document.get("code", f"http_{status}"))
     kind = next((each for each in _family(KilnError) if each.code == code), KilnError)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import httpx
 import msgspec
@@ -16,7 +16,7 @@ from tensorkiln.errors import InvalidTensor, listing
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH, from_binary, to_binary, to_bytes
 from tensorkiln.protocols.json_tensors import TensorReader
 from tensorkiln.protocols.oip.request import Request
-from tensorkiln.tensors import DATATYPES, DTYPES, Array, Tensors
+from tensorkiln.tensors import DATATYPES, DTYPES, Array, Tensors, map_strings
 
 _ALIGNMENT = 64
 
@@ -28,7 +28,7 @@ class Outputs(dict[str, Array]):
     """The version that answered."""
 
 
-def is_typed(inputs: object) -> bool:
+def is_typed(inputs: object) -> TypeGuard[Mapping[str, Any]]:
     """Whether these can be sent without asking the server for names or datatypes."""
     return isinstance(inputs, Mapping) and all(hasattr(v, "__array__") for v in inputs.values())
 
@@ -82,9 +82,8 @@ def encode(inputs: Mapping[str, Any], outputs: Sequence[str], parameters: dict[s
 def _sendable(name: str, array: Array) -> Array:
     if array.dtype.kind in "OSUT":
         with suppress(UnicodeError):
-            strings = [to_bytes(each) for each in array.flat]
-            if all(isinstance(each, bytes) for each in strings):
-                return np.array(strings, object).reshape(array.shape)
+            if all(isinstance(each, str | bytes) for each in array.flat):
+                return map_strings(to_bytes, array)
         raise InvalidTensor(f"input {name!r}: expected numbers of one type, UTF-8 text or bytes")
     if (native := array.dtype.newbyteorder("=")) not in DATATYPES:
         raise InvalidTensor(f"input {name!r}: the protocol has no datatype for {array.dtype}")

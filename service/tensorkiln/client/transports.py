@@ -1,39 +1,33 @@
-"""httpx transports for plain HTTP to one server.
+"""Chooses what carries a request: our own plain HTTP, or httpx for TLS and proxies."""
 
-httpx's own parses in Python, and that costs more than sending an image does. It still serves for
-TLS and for proxies.
-"""
-
-import asyncio
-import socket
 import sys
 import urllib.request
-from contextlib import suppress
-from typing import cast
+from contextlib import aclosing, closing
+from typing import Protocol
 
 import httpx
 
-from tensorkiln.client.bodies import Body
-from tensorkiln.client.wire import Idle, Reply, has_spoken, head_of
+from tensorkiln.client.plain import PlainHttp
+from tensorkiln.client.waiting import Blocking, Waiting
 
-_READ_BYTES = 1 << 16
-# Past these, a refusal that comes early is worth looking for between blocks.
-_FEW_BLOCKS = 4
+HttpxTransport = httpx.BaseTransport | httpx.AsyncBaseTransport
 
 
-def blocking_for(url: httpx.URL) -> httpx.BaseTransport:
-    return PlainTransport() if _is_plain(url) else httpx.HTTPTransport(proxy=_proxy_for(url))
+class Transport(Protocol):
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        """The response, read in full. Faults are `httpx.RequestError`s."""
+
+    async def close(self) -> None: ...
 
 
-def async_for(url: httpx.URL) -> httpx.AsyncBaseTransport:
-    if _is_plain(url):
-        return AsyncPlainTransport()
-    return httpx.AsyncHTTPTransport(proxy=_proxy_for(url))
-
-
-def _is_plain(url: httpx.URL) -> bool:
+def transport_for(url: httpx.URL, waiting: Waiting, given: HttpxTransport | None) -> Transport:
+    proxy = _proxy_for(url)
     # Windows has no poll().
-    return url.scheme == "http" and not _proxy_for(url) and sys.platform != "win32"
+    if not given and not proxy and url.scheme == "http" and sys.platform != "win32":
+        return PlainHttp(waiting)
+    if isinstance(waiting, Blocking):
+        return _Httpx(given or httpx.HTTPTransport(proxy=proxy))
+    return _AsyncHttpx(given or httpx.AsyncHTTPTransport(proxy=proxy))
 
 
 def _proxy_for(url: httpx.URL) -> str | None:
@@ -44,85 +38,31 @@ def _proxy_for(url: httpx.URL) -> str | None:
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
-class PlainTransport(httpx.BaseTransport):
-    def __init__(self) -> None:
-        self._idle = Idle()
+class _Httpx:
+    def __init__(self, transport: HttpxTransport) -> None:
+        if not isinstance(transport, httpx.BaseTransport):
+            raise TypeError("Client needs a blocking transport, such as HTTPTransport")
+        self._transport = transport
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        link, reply = self._idle.take() or _connect(request), Reply()
-        reusable = False
-        try:
-            link.settimeout(request.extensions["timeout"]["read"])
-            sent = self._send(link, request)
-            while not reply.complete:
-                reply.feed(link.recv(_READ_BYTES))
-            reusable = sent and reply.keep_alive
-        except OSError as error:
-            raise _broken(error) from error
-        finally:
-            self._idle.put(link) if reusable else link.close()
-        return reply.response()
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        with closing(self._transport.handle_request(request)) as response:
+            response.read()
+            return response
 
-    def _send(self, link: socket.socket, request: httpx.Request) -> bool:
-        """False if the server answered or hung up before it had the whole request."""
-        with suppress(ConnectionError):
-            for count, block in enumerate(cast(Body, request.stream).after(head_of(request))):
-                if count > _FEW_BLOCKS and has_spoken(link):
-                    return False
-                link.sendall(block)
-            return True
-        return False
-
-    def close(self) -> None:
-        self._idle.close()
+    async def close(self) -> None:
+        self._transport.close()
 
 
-class AsyncPlainTransport(httpx.AsyncBaseTransport):
-    def __init__(self) -> None:
-        self._idle = Idle()
+class _AsyncHttpx:
+    def __init__(self, transport: HttpxTransport) -> None:
+        if not isinstance(transport, httpx.AsyncBaseTransport):
+            raise TypeError("AsyncClient needs an async transport, such as AsyncHTTPTransport")
+        self._transport = transport
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        link, reply = self._idle.take() or await asyncio.to_thread(_connect, request), Reply()
-        loop, seconds = asyncio.get_running_loop(), request.extensions["timeout"]["read"]
-        reusable = False
-        try:
-            link.setblocking(False)
-            sent = await self._send(link, request, seconds)
-            while not reply.complete:
-                async with asyncio.timeout(seconds):
-                    reply.feed(await loop.sock_recv(link, _READ_BYTES))
-            reusable = sent and reply.keep_alive
-        except OSError as error:
-            raise _broken(error) from error
-        finally:
-            self._idle.put(link) if reusable else link.close()
-        return reply.response()
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        async with aclosing(await self._transport.handle_async_request(request)) as response:
+            await response.aread()
+            return response
 
-    async def _send(self, link: socket.socket, request: httpx.Request, seconds: float) -> bool:
-        count = 0
-        with suppress(ConnectionError):
-            async for block in cast(Body, request.stream).after_async(head_of(request)):
-                if (count := count + 1) > _FEW_BLOCKS and has_spoken(link):
-                    return False
-                async with asyncio.timeout(seconds):
-                    await asyncio.get_running_loop().sock_sendall(link, block)
-            return True
-        return False
-
-    async def aclose(self) -> None:
-        self._idle.close()
-
-
-def _connect(request: httpx.Request) -> socket.socket:
-    address = (request.url.raw_host.decode(), request.url.port or 80)
-    try:
-        link = socket.create_connection(address, request.extensions["timeout"]["connect"])
-    except OSError as error:
-        raise httpx.ConnectError(error.strerror or str(error)) from error
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return link
-
-
-def _broken(error: OSError) -> httpx.TransportError:
-    kind = httpx.ReadTimeout if isinstance(error, TimeoutError) else httpx.ReadError
-    return kind(error.strerror or str(error))
+    async def close(self) -> None:
+        await self._transport.aclose()
