@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 from tensorkiln import cli
-from tensorkiln.cli import doctor
+from tensorkiln.cli.commands import doctor
 from tests.stand import Stand
 
 MODELS = Path(__file__).parent.parent / "models"
@@ -106,7 +106,9 @@ def test_exit_codes(run):
     assert (failed["code"], failed["version"]) == ("unknown_format", "1")
     assert "unknown_format" in run("status", "cli-bad", "--wait", code=1)
     assert "absent.onnx: No such file" in run("upload", "absent.onnx", code=1)
-    assert "--port" in run("serve", "--port", "many", code=2)
+    assert "error: --port: " in run("serve", "--port", "many", code=2)
+    assert "error: --device: 'tpu'" in run("upload", FAHRENHEIT, "--device", "tpu", code=2)
+    assert "--external-data" in run("upload", "cli-bad.txt", FAHRENHEIT, code=2)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         assert "cannot connect" in run(
@@ -161,6 +163,11 @@ def test_a_models_text_stays_text(run, server):
     for text in (run("graph", "cli-nasty"), run("optimizer", "cli-nasty"), refused):
         assert spelled in text
         assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_every_command_has_help(run, command):
+    assert run(command, "--help").startswith(f"usage: tensorkiln {command} ")
 
 
 def test_help_loads_no_library():

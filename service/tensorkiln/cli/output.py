@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
+from pydantic import ByteSize
 from rich.console import Console
 from rich.text import Text
 
@@ -22,7 +23,10 @@ def say(*lines: object) -> None:
     console = Console()
     for text in map(_cell, lines):
         # Not through the console where it adds nothing: it is slow, and a graph has many rows.
-        console.print(text, soft_wrap=True) if console.is_terminal else print(text.plain)
+        if console.is_terminal:
+            console.print(text, soft_wrap=True)
+        else:
+            print(text.plain)
 
 
 def dump(document: object) -> None:
@@ -30,8 +34,15 @@ def dump(document: object) -> None:
     print(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
 
 
+def done(text: str, document: object, as_json: bool) -> None:
+    if as_json:
+        dump(document)
+    else:
+        say(text)
+
+
 def saved(path: str, as_json: bool) -> None:
-    dump({"saved": path}) if as_json else say(f"Saved {path}.")
+    done(f"Saved {path}.", {"saved": path}, as_json)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
@@ -48,7 +59,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str =
             line[index].align("right" if numeric else "left", width)
     if title:
         say("", styled(title, "bold"))
-    # The terminal wraps long rows itself, so they can be copied and searched whole.
+    # Not rich's Table, which folds long cells: a row is to be copied and searched whole.
     joined = [Text("  ").join(line[index] for index in used) for line in lines]
     for row_text in joined:
         row_text.rstrip()
@@ -60,12 +71,12 @@ def facts(**values: object) -> None:
     table(("", ""), rows)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:.3g} GiB"
+def notes(texts: Iterable[str]) -> None:
+    table(("",), [(text,) for text in texts], "Notes")
+
+
+def size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")
 
 
 def moment(text: str) -> str:
@@ -79,4 +90,6 @@ def number(value: float) -> str:
 def _cell(value: object) -> Text:
     if isinstance(value, Text):
         return value
-    return styled("" if value is None else number(value) if type(value) is float else value, "")
+    if isinstance(value, float):
+        return Text(number(value))
+    return styled("" if value is None else value, "")

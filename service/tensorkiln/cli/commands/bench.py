@@ -1,15 +1,15 @@
-"""`bench`: a closed loop, in which each connection asks again as soon as it is answered."""
+"""A closed loop, in which each connection asks again as soon as it is answered."""
 
 import asyncio
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.cli import FAILED, arrays, output
-from tensorkiln.cli.models import connect
+from tensorkiln.cli import FAILED, output, remote
+from tensorkiln.cli.inputs import add_inputs, read_inputs
 from tensorkiln.client import AsyncClient, KilnError
 from tensorkiln.client.tensors import fit, is_typed
 from tensorkiln.tensors import Tensors
@@ -19,9 +19,23 @@ _WARM_UP_SHARE = 0.1
 _BUSY = 0.8
 
 
-def bench(flags: Namespace) -> int:
-    with connect(flags) as client:
-        inputs = arrays.gather(client, flags)
+def add_flags(parser: ArgumentParser) -> None:
+    remote.add_model(parser)
+    add_inputs(parser)
+    add = parser.add_argument
+    add("-c", "--connections", type=_connections, default=16, help="requests at a time (16)")
+    add("-s", "--seconds", type=remote.seconds, default=5, help="how long to measure (5)")
+
+
+def _connections(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1000:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1000")
+    return int(text)
+
+
+def run(flags: Namespace) -> int | None:
+    with remote.connect(flags) as client:
+        inputs = read_inputs(client, flags)
         if not is_typed(inputs):
             inputs = fit(inputs, client.metadata(*flags.model))
         # Loads the model, and turns a wrong input into one message instead of thousands.
@@ -32,7 +46,7 @@ def bench(flags: Namespace) -> int:
         output.dump(result)
     else:
         _show(result)
-    return FAILED if result["failures"] else 0
+    return FAILED if result["failures"] else None
 
 
 async def _measure(inputs: Tensors, flags: Namespace) -> dict[str, Any]:

@@ -1,10 +1,12 @@
-"""A version's status, laid out for a person."""
+"""Versions and their status, laid out for a person."""
+
+from contextlib import suppress
 
 from rich.text import Text
 
 from tensorkiln.cli import output
-from tensorkiln.client import Metadata, Status
-from tensorkiln.client.documents import Candidate, Port, Verification
+from tensorkiln.client import Client, KilnError, Metadata, Status
+from tensorkiln.client.documents import Candidate, Port, Verification, Weights
 
 _COLOURS = {"ready": "green", "failed": "red"}
 
@@ -20,7 +22,34 @@ def engine_of(status: Status) -> str | None:
     return engine and f"{engine['runtime']} {engine['device']} {engine['precision']}"
 
 
-def show_status(status: Status, ports: Metadata | None) -> None:
+def shares_of(weights: Weights) -> dict[str, str]:
+    total = sum(weights.values())
+    return {version: f"{100 * weight / total:.4g}%" for version, weight in weights.items()}
+
+
+def show_status(client: Client, status: Status, as_json: bool) -> None:
+    if as_json:
+        output.dump(status)
+        return
+    _show_facts(status)
+    # Without an engine, asking would wait for one.
+    if status["engine"]:
+        with suppress(KilnError):
+            _show_tensors(client.metadata(status["name"], status["version"]))
+    if status["report"]:
+        _show_candidates(status["report"]["candidates"])
+    output.table(
+        ("NAME", "STATE", "ERROR"),
+        [
+            (other["name"], other["state"], other["error"] and other["error"]["error"])
+            for other in status["other_signatures"]
+        ],
+        "Other signatures",
+    )
+    output.notes(status["notes"])
+
+
+def _show_facts(status: Status) -> None:
     engine, report, error = status["engine"], status["report"], status["error"]
     title = output.styled(f"{status['name']}:{status['version']}  ", "bold")
     output.say(Text.assemble(title, state_of(status)))
@@ -36,23 +65,6 @@ def show_status(status: Status, ports: Metadata | None) -> None:
         verified=report and report["verification"] and _verdict(report["verification"]),
         compile=", ".join(f"{each['name']} {each['seconds']:.2f} s" for each in stages),
     )
-    if ports:
-        output.table(
-            ("", "NAME", "DATATYPE", "SHAPE"),
-            [_port(side, port) for side in ("inputs", "outputs") for port in ports[side]],
-            "Tensors",
-        )
-    if report:
-        _show_candidates(report["candidates"])
-    output.table(
-        ("NAME", "STATE", "ERROR"),
-        [
-            (other["name"], other["state"], other["error"] and other["error"]["error"])
-            for other in status["other_signatures"]
-        ],
-        "Other signatures",
-    )
-    output.table(("",), [(note,) for note in status["notes"]], "Notes")
 
 
 def _verdict(check: Verification) -> str:
@@ -66,9 +78,15 @@ def _verdict(check: Verification) -> str:
     return f"{verdict}, in {check['cases']} cases ({check['inputs']})"
 
 
+def _show_tensors(ports: Metadata) -> None:
+    rows = [_port("input", port) for port in ports["inputs"]]
+    rows += [_port("output", port) for port in ports["outputs"]]
+    output.table(("", "NAME", "DATATYPE", "SHAPE"), rows, "Tensors")
+
+
 def _port(side: str, port: Port) -> list[object]:
     notes = port.get("parameters", {})
-    kind = "optional" if notes.get("optional") else side.removesuffix("s")
+    kind = "optional" if notes.get("optional") else side
     return [kind, port["name"], port["datatype"], "any" if notes.get("any_rank") else port["shape"]]
 
 

@@ -1,4 +1,4 @@
-"""`doctor`: what this machine can run, found by trying it, and the remedy for what it cannot."""
+"""What this machine can run, found by trying it, and the remedy for what it cannot."""
 
 import importlib.metadata
 import importlib.util
@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import threading
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -51,7 +51,11 @@ class Check(NamedTuple):
     remedy: str | None = None
 
 
-def doctor(flags: Namespace) -> int:
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(flags: Namespace) -> int | None:
     with ThreadPoolExecutor() as pool:
         groups = (_basics(), _providers(), _gpu(), *map(_extra, _EXTRAS), _confinement())
         checks = [check for group in pool.map(list[Check], groups) for check in group]
@@ -61,7 +65,7 @@ def doctor(flags: Namespace) -> int:
         rows = [(c.name, output.styled(c.state, _COLOURS[c.state]), c.detail) for c in checks]
         output.table(("CHECK", "STATE", "DETAIL"), rows)
         output.table(("", ""), [(c.name, c.remedy) for c in checks if c.remedy], "Remedies")
-    return FAILED if any(check.state == "failed" for check in checks) else 0
+    return FAILED if any(check.state == "failed" for check in checks) else None
 
 
 def _basics() -> Iterator[Check]:
