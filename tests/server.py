@@ -75,7 +75,7 @@ class Command:
 
 
 class Server(Command):
-    def __init__(self, folder, *flags, **options):
+    def __init__(self, folder, *flags, until="ready", **options):
         super().__init__("serve", folder, "--port", "0", *flags, **options)
 
         def announced():
@@ -85,7 +85,7 @@ class Server(Command):
         self.port = int(wait_for(announced)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
-        wait_for(lambda: self.http.get("/v2/health/ready").is_success)
+        wait_for(lambda: self.http.get(f"/v2/health/{until}").is_success)
 
     def stop(self):
         self.http.close()

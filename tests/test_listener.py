@@ -22,5 +22,5 @@ def test_a_process_that_starts_never_makes_its_siblings_block_in_accept(monkeypa
         siblings.setblocking(False)
         # As a new process receives it: Python there takes it for a socket that blocks.
         own = socket.socket(fileno=os.dup(siblings.fileno()))
-        run_api(Settings(data_dir=tmp_path), [], own, None, None, None)
+        run_api(Settings(data_dir=tmp_path), own, None, None, None, None)
     assert blocking == [False]

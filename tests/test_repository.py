@@ -178,3 +178,27 @@ def test_tritons_example_repository(start):
         assert (served.infer(inputs)["OUTPUT1"] == numbers - 1).all()
         assert served.status["notes"] == []
     assert "'python'" in server.http.get("/v2/models/simple_identity").json()["error"]
+
+
+HOLDS_UP_THE_IMPORT = """
+import sys, time
+from pathlib import Path
+
+def wait_at_the_gate(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("large.onnx"):
+        while not Path(__file__).with_name("go").exists():
+            time.sleep(0.01)
+
+sys.addaudithook(wait_at_the_gate)
+"""
+
+
+def test_the_server_is_live_during_the_first_import_and_ready_only_after_it(start, tmp_path):
+    write(tmp_path, {"models/large.onnx": scale(2), "sitecustomize.py": HOLDS_UP_THE_IMPORT})
+    flags, env = ("--models", tmp_path / "models"), {"PYTHONPATH": str(tmp_path)}
+    server = start(*flags, env=env, until="live")
+    assert server.serve(scale(3)).infer(ONE)["y"] == 3
+    assert "--models" in server.http.get("/v2/health/ready").json()["error"]
+    (tmp_path / "go").touch()
+    wait_for(lambda: server.http.get("/v2/health/ready").is_success)
+    assert server.model("large").infer(ONE)["y"] == 2

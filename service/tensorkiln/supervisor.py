@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -47,18 +48,21 @@ def serve(settings: Settings) -> None:
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.environ.update(_MALLOC | dict(os.environ))
+    # The pipe carries nothing: it closes when the first import of `--models` has ended.
+    importing, importer = multiprocessing.Pipe(duplex=False)
     # They do their imports while the store is being prepared.
     apis = [
-        _Child(_API, listener, grpc_listener, boards, recorder=FlightRecorder())
+        _Child(_API, listener, grpc_listener, importing, boards, recorder=FlightRecorder())
         for boards in counters.boards(settings.workers)
     ]
     children = list(apis)
     try:
-        settings, starting = _prepare(settings, address)
+        settings = _prepare(settings, address)
         for api in apis:
-            api.begin(settings, starting)
+            api.begin(settings)
         children.append(worker := _Child(_BUILDER if settings.no_compile else _WORKER))
         worker.begin(settings)
+        _follow_models(settings, importer.close)
         if grpc_listener:
             log.info("serving gRPC on port %d", grpc_listener.getsockname()[1])
         log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
@@ -71,25 +75,26 @@ def serve(settings: Settings) -> None:
         _stop([child.process for child in children])
 
 
-def _prepare(settings: Settings, address: str) -> tuple[Settings, list[tuple[str, int]]]:
-    """Migrate, and begin to follow `--models`. Return the final settings and its versions."""
+def _prepare(settings: Settings, address: str) -> Settings:
+    """Migrate the store, and return the settings that follow from it and from the address."""
     # Imported late, so that the API processes start sooner.
-    from tensorkiln.store import Store
     from tensorkiln.store.migrate import migrate
 
     migrate(settings)
     settings = with_admin_key(settings, address)
     if is_loopback(address):
-        settings = settings.model_copy(update={"allow_unconfined": True})
-    if settings.models is None:
-        return settings, []
-    from tensorkiln.repository.watcher import Watcher
+        return settings.model_copy(update={"allow_unconfined": True})
+    return settings
 
-    watcher = Watcher(Store(settings), settings.models, settings.max_upload)
-    watcher.load()
-    starting = watcher.versions()
-    threading.Thread(target=watcher.run, daemon=True).start()
-    return settings, starting
+
+def _follow_models(settings: Settings, on_loaded: Callable[[], None]) -> None:
+    """On a thread from the start: a large folder takes minutes, and health has to answer."""
+    if settings.models:
+        from tensorkiln.repository.watcher import Watcher
+        from tensorkiln.store import Store
+
+        watcher = Watcher(Store(settings), settings.models, settings.max_upload)
+        threading.Thread(target=watcher.run, args=(on_loaded,), daemon=True).start()
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -121,11 +126,11 @@ class _Child:
         self._pause = 0.0
         self._start()
 
-    def begin(self, *arguments: object) -> None:
-        """These come first among the entry point's arguments, the settings first of all."""
-        self._arguments = arguments
+    def begin(self, settings: Settings) -> None:
+        """The entry point gets these, and then what is inherited."""
+        self._settings = settings
         with self._pipe, suppress(BrokenPipeError):
-            self._pipe.send(arguments)
+            self._pipe.send(settings)
 
     def _start(self) -> None:
         self.due: float | None = None
@@ -142,7 +147,7 @@ class _Child:
             self._mourn()
         if self.due and time.monotonic() >= self.due:
             self._start()
-            self.begin(*self._arguments)
+            self.begin(self._settings)
 
     def _mourn(self) -> None:
         now, code = time.monotonic(), self.process.exitcode or 0
@@ -179,9 +184,9 @@ def _run(entry: str, pipe: Connection, *inherited: object) -> None:
     gc.freeze()
     gc.enable()
     with pipe:
-        settings, *arguments = pipe.recv()
+        settings = pipe.recv()
     logs.configure(settings)
-    main(settings, *arguments, *inherited)
+    main(settings, *inherited)
 
 
 def _leave_with_parent() -> None:

@@ -1,5 +1,6 @@
 """What the routes share, and the dependencies by which they get at it."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -26,15 +27,15 @@ class Services:
     store: Store
     registry: Registry
     traffic: Traffic
-    starting: list[tuple[str, int]]
-    """The versions from `--models` that have yet to become ready or fail."""
+    warmed: asyncio.Event
+    """Set once every model of `--models` is warm or has failed."""
     watchdog: Watchdog
 
     def unready(self) -> str | None:
         """Why this process should be sent no traffic, if it should not."""
         if self.watchdog.retiring:
             return f"this process is restarting: {self.watchdog.retiring}"
-        return "the models of --models are still being compiled" if self.starting else None
+        return None if self.warmed.is_set() else "the models of --models are still being compiled"
 
 
 async def _services(request: Request) -> Services:

@@ -6,6 +6,8 @@ import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
@@ -21,7 +23,8 @@ from tensorkiln.api.routes import aliases, graphs, models, oip, optimizer, tfser
 from tensorkiln.api.routes.openapi import Api
 from tensorkiln.api.rpc.service import serving_grpc
 from tensorkiln.api.traces import tracing
-from tensorkiln.errors import KilnError
+from tensorkiln.errors import KilnError, Unavailable
+from tensorkiln.repository import layout
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.counters import Boards
 from tensorkiln.serving.engines.flight_recorder import FlightRecorder
@@ -37,12 +40,13 @@ _KEEP_ALIVE_SECONDS = 75
 # libuv accepts one connection a tick from each socket. A busy loop has few ticks, and a health
 # check would wait for seconds behind a crowd of new clients.
 _ACCEPTS_PER_TICK = 32
+_IMPORT_POLL_SECONDS = 0.02
 
 
 def create_app(
     settings: Settings,
     grpc_listener: socket.socket | None,
-    starting: list[tuple[str, int]],
+    importing: Connection,
     boards: Boards,
     recorder: FlightRecorder,
 ) -> FastAPI:
@@ -55,8 +59,6 @@ def create_app(
         registry = Registry(store, target, loader, traffic)
         gate = Gate(settings.api_key, settings.admin_key)
         figures = metrics.Metrics(traffic, loader.pool, store.catalog, target.id)
-        jobs = registry.watch(), _warm(registry, starting), figures.keep_publishing()
-        tasks = [asyncio.create_task(job) for job in jobs]
         # What start-up made lives for good, and the collector need not keep walking it.
         gc.freeze()
         # Requests in flight make no cycles, but at the default each batch would set it off.
@@ -72,9 +74,11 @@ def create_app(
                 store,
                 registry,
                 traffic,
-                starting,
+                asyncio.Event(),
                 loader.watchdog,
             )
+            jobs = registry.watch(), _warm(services, importing), figures.keep_publishing()
+            tasks = [asyncio.create_task(job) for job in jobs]
             async with serving_grpc(services, grpc_listener, DRAIN_SECONDS) as leave_grpc:
                 yield {"services": services, "metrics": figures, "leave_grpc": leave_grpc}
         for task in tasks:
@@ -106,12 +110,25 @@ def create_app(
     return app
 
 
-async def _warm(registry: Registry, starting: list[tuple[str, int]]) -> None:
-    while starting:
-        # A model that fails, or is deleted meanwhile, does not keep the server from being ready.
-        with suppress(KilnError):
-            await registry.settled(*starting[0])
-        del starting[0]
+async def _warm(services: Services, importing: Connection) -> None:
+    """The supervisor closes `importing` when the catalog has all that `--models` holds."""
+    if folder := services.settings.models:
+        while not importing.poll():
+            await asyncio.sleep(_IMPORT_POLL_SECONDS)
+        for name, number in await _versions_from(folder, services.store):
+            # A model that fails, or is deleted meanwhile, does not keep the server unready.
+            with suppress(KilnError):
+                await services.registry.settled(name, number)
+    services.warmed.set()
+
+
+async def _versions_from(folder: Path, store: Store) -> list[tuple[str, int]]:
+    names = await asyncio.to_thread(layout.find_models, folder)
+    while True:
+        with suppress(Unavailable):
+            index = await asyncio.to_thread(store.catalog.index)
+            return [(each.name, each.number) for each in index if each.name in names]
+        await asyncio.sleep(1)
 
 
 class _Server(uvicorn.Server):
@@ -123,15 +140,15 @@ class _Server(uvicorn.Server):
 
 def run_api(
     settings: Settings,
-    starting: list[tuple[str, int]],
     listener: socket.socket,
     grpc_listener: socket.socket | None,
+    importing: Connection,
     boards: Boards,
     recorder: FlightRecorder,
 ) -> None:
     config = uvicorn.Config(
         Prefixed(
-            Visited(create_app(settings, grpc_listener, starting, boards, recorder)),
+            Visited(create_app(settings, grpc_listener, importing, boards, recorder)),
             settings.root_path,
         ),
         http=FastLane,

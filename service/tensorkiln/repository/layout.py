@@ -65,16 +65,19 @@ def holds(root: Path, name: str) -> bool:
 
 
 def find_models(root: Path) -> dict[str, list[Path]]:
-    """The paths that go by each name. More than one is a mistake."""
+    """The paths that go by each name. More than one is a mistake. An unreadable folder has none."""
     root = Path(os.path.normpath(root.absolute()))
     found: dict[str, list[Path]] = {}
-    for path in _visible(root):
-        if (name := path.name if path.is_dir() else _stem(path)) and path.name != CONFIG_FILE:
-            found.setdefault(name, []).append(path)
-    beside = (path for paths in found.values() for path in paths)
-    if any(map(_holds_model, _numbered(root))) and not any(map(_stands_alone, beside)):
-        # As TensorFlow Serving's --model_base_path, it is the folder of one model.
-        return {root.name: [root]}
+    try:
+        for path in _visible(root):
+            if (name := path.name if path.is_dir() else _stem(path)) and path.name != CONFIG_FILE:
+                found.setdefault(name, []).append(path)
+        beside = (path for paths in found.values() for path in paths)
+        if any(map(_holds_model, _numbered(root))) and not any(map(_stands_alone, beside)):
+            # As TensorFlow Serving's --model_base_path, it is the folder of one model.
+            return {root.name: [root]}
+    except OSError:
+        return {}
     return found
 
 

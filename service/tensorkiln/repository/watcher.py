@@ -6,6 +6,7 @@ It polls, since network and container volumes send no events.
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -69,12 +70,6 @@ class Watcher:
             time.sleep(max(0, max(soon) - now))
             self.look()
 
-    def versions(self) -> list[tuple[str, int]]:
-        """Those of the models that the folder holds."""
-        held = {name for name, each in self._watched.items() if each.stamps}
-        index = self._store.catalog.index()
-        return [(each.name, each.number) for each in index if each.name in held]
-
     def refusal(self, name: str) -> str | None:
         """Why some of a model's files were not taken in."""
         if name not in self._watched:
@@ -82,16 +77,24 @@ class Watcher:
         watched = self._watched[name]
         return watched.follower.refusal if watched.followed else "its files are still changing"
 
-    def run(self) -> NoReturn:
+    def run(self, on_loaded: Callable[[], None]) -> NoReturn:
+        while not self._try(self.load):
+            time.sleep(_POLL_SECONDS)
+        on_loaded()
         while True:
             start = time.thread_time()
-            try:
-                self.look()
-            except Unavailable:
-                pass
-            except Exception:
-                self._complain("the folder cannot be followed", exc_info=True)
+            self._try(self.look)
             time.sleep(min(30, max(_POLL_SECONDS, (time.thread_time() - start) * _REST_PER_WORK)))
+
+    def _try(self, step: Callable[[], None]) -> bool:
+        try:
+            step()
+            return True
+        except Unavailable:
+            pass
+        except Exception:
+            self._complain("the folder cannot be followed", exc_info=True)
+        return False
 
     def look(self) -> None:
         found = self._scan()
@@ -111,11 +114,8 @@ class Watcher:
         self._complaints.discard(_MISSING)
 
     def _scan(self) -> dict[str, dict[Path, layout.Stamp]]:
-        try:
-            candidates = layout.find_models(self._folder)
-        except OSError:
-            return {}
-        if self._only is None and (self._folder / "models.config").exists():
+        candidates = layout.find_models(self._folder)
+        if candidates and self._only is None and (self._folder / "models.config").exists():
             self._complain("models.config is not read: all versions are served; labels are aliases")
         found: dict[str, dict[Path, layout.Stamp]] = {}
         for name, paths in candidates.items():
