@@ -103,6 +103,14 @@ def bind(facade):
     return Binding(facade, Signature(inputs=(x,), outputs=(y,)), by_position=False)
 
 
+@pytest.mark.parametrize(
+    ("shape", "fits"), [((4, 2, 3), True), ((5, 2, 3), False), ((1, 2, 1), False)]
+)
+def test_only_inputs_that_a_client_may_send_are_offered(shape, fits):
+    binding = bind(Facade(inputs=(Port(name="x", shape=(-1, 2, 3)),), max_batch_size=4))
+    assert (binding.as_sent({"x": np.ones(shape)}) is not None) == fits
+
+
 def test_free_sizes_carry_over_a_reshape():
     shapes = {"shape": (-1, -1, 1, 2), "reshape": (-1, 2, -1)}
     binding = bind(Facade(inputs=(Port(name="x", **shapes),), outputs=(Port(name="y", **shapes),)))

@@ -22,7 +22,7 @@ def test_pages_come_with_a_strict_policy_and_are_revalidated(server, path):
     assert again.status_code == 304
 
 
-@pytest.mark.parametrize("path", ["nothing.js", "lib", "%2e%2e/pages.py", "%00", "x" * 5000])
+@pytest.mark.parametrize("path", ["nothing.js", "lib", "%2e%2e/__init__.py", "%00", "x" * 5000])
 def test_only_the_static_files_are_served(server, path):
     response = server.http.get(f"/console/{path}")
     assert (response.status_code, response.json()["code"]) == (404, "not_found")

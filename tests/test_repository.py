@@ -109,6 +109,13 @@ def test_reshape_and_max_batch_size_are_honoured_and_other_settings_named(server
     assert note in server.log
 
 
+@pytest.mark.parametrize("name", ["reshaped", "script"])
+def test_the_example_has_the_names_and_shapes_of_the_configuration(server, name):
+    example = server.http.get(f"/v2/models/{name}/example").raise_for_status()
+    reply = server.http.post(f"/v2/models/{name}/infer", content=example.content)
+    assert reply.status_code == 200, reply.text
+
+
 def test_labels_name_the_classes_and_only_listed_outputs_are_served(server):
     served = server.model("labelled")
     assert list(served.infer({"x": np.float32([3, 2, 1])})) == ["scores"]

@@ -49,9 +49,11 @@ def digest_of(value: object) -> str:
 class Options(BaseModel, frozen=True, extra="forbid"):
     """How an upload is to be compiled and served."""
 
-    promote: bool = Field(True, description="False: answer only when asked for by number")
+    promote: bool = Field(True, description="Let it answer requests that name no version")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
-    optimize: Literal["none", "basic", "all"] = Field("all", description="The boldest to try")
+    optimize: Literal["none", "basic", "all"] = Field(
+        "all", description="The boldest optimization to try"
+    )
     tolerance: float | None = Field(
         None, gt=0, lt=1, description="The error accepted in exchange for speed; needs `samples`"
     )

@@ -1,14 +1,12 @@
 """Every failure that a client can see, each with its code and HTTP status."""
 
 from collections.abc import Iterable
-from typing import ClassVar
 
 
 class KilnError(Exception):
     """The message says what is wrong, where, and what to do."""
 
-    status: ClassVar[int] = 500
-    code: ClassVar[str] = "internal"
+    status, code = 500, "internal"
     # The client fills these in from a reply.
     request_id: str | None = None
     version: str | None = None
@@ -42,12 +40,12 @@ class NotFound(KilnError):
     status, code = 404, "not_found"
 
 
-class Conflict(KilnError):
-    status, code = 409, "conflict"
-
-
 class ClientStalled(KilnError):
     status, code = 408, "client_stalled"
+
+
+class Conflict(KilnError):
+    status, code = 409, "conflict"
 
 
 class TooLarge(KilnError):

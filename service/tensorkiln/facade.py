@@ -6,6 +6,7 @@ configuration needs no compile.
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pydantic import BaseModel
 
@@ -58,11 +59,9 @@ class Binding:
         inputs = self._pair("input", facade.inputs, own.inputs, by_position)
         outputs = self._pair("output", facade.outputs, own.outputs, by_position)
         paired = {link.own.name for link in inputs}
-        inputs += [
-            _Link(spec, spec, batched=not facade.inputs)
-            for spec in own.inputs
-            if spec.name not in paired
-        ]
+        # Where some inputs are listed, the rest are not taken to have a batch axis.
+        most_rows = 0 if facade.inputs else facade.max_batch_size
+        inputs += [_Link(spec, spec, most_rows) for spec in own.inputs if spec.name not in paired]
         self._inputs = {link.shown.name: link for link in inputs}
         self._outputs = outputs or [_Link(spec, spec) for spec in own.outputs]
         self.signature = Signature(
@@ -76,13 +75,15 @@ class Binding:
         own: Tensors = {}
         for name, array in inputs.items():
             link = self._inputs[name]
-            if link.batched and array.ndim and 0 < self.max_batch_size < len(array):
-                raise InvalidTensor(
-                    f"input {name!r} has a batch of {len(array)}, but the model's configuration "
-                    f"sets max_batch_size to {self.max_batch_size}"
-                )
             own[link.own.name] = link.inward(array)
         return own
+
+    def as_sent(self, own: Tensors) -> Tensors | None:
+        """The reverse of `inward`. None if the configuration would not let these in."""
+        links = [link for link in self._inputs.values() if link.own.name in own]
+        if not all(link.lets_in(own[link.own.name]) for link in links):
+            return None
+        return {link.shown.name: link.outward(own[link.own.name]) for link in links}
 
     def outward(self, outputs: Tensors) -> Tensors:
         return {link.shown.name: link.outward(outputs[link.own.name]) for link in self._outputs}
@@ -104,38 +105,51 @@ class Binding:
         ]
 
     def _link(self, side: str, port: Port, own: TensorSpec) -> "_Link":
-        inner = port.shape if port.reshape is None else port.reshape
-        common = own.shape if inner is None else _common_shape(inner, own.shape)
-        shape_fits = inner is None or common is not None
-        if not shape_fits or port.datatype not in (None, own.datatype):
-            stated = TensorSpec(name=port.name, datatype=port.datatype or own.datatype, shape=inner)
+        stated = TensorSpec(
+            name=port.name,
+            datatype=port.datatype or own.datatype,
+            shape=port.shape if port.reshape is None else port.reshape,
+        )
+        shape = own.shape if stated.shape is None else _common_shape(stated.shape, own.shape)
+        shapes_clash = stated.shape is not None and shape is None
+        if shapes_clash or stated.datatype != own.datatype:
             self.notes.append(
                 f"the configuration has {side} {port.name!r} as {stated}, but it is served as the "
                 f"model has it, {own}"
             )
-        reshape = port.reshape if shape_fits else None
-        shape = port.shape if reshape is not None else common if shape_fits else own.shape
+        inner = None
+        if shapes_clash:
+            shape = own.shape
+        elif port.reshape is not None:
+            shape, inner = port.shape, own.model_copy(update={"shape": port.reshape})
         changes = {"name": port.name, "shape": shape, "labels": port.labels or own.labels}
-        return _Link(own, own.model_copy(update=changes), reshape, batched=True)
+        return _Link(own, own.model_copy(update=changes), self.max_batch_size, inner)
 
 
+@dataclass(frozen=True)
 class _Link:
     """One tensor, as the model has it and as it is shown."""
 
-    def __init__(
-        self,
-        own: TensorSpec,
-        shown: TensorSpec,
-        reshape: Shape | None = None,
-        batched: bool = False,
-    ) -> None:
-        self.own, self.shown, self.batched = own, shown, batched
-        self._inner = None if reshape is None else own.model_copy(update={"shape": reshape})
+    own: TensorSpec
+    shown: TensorSpec
+    most_rows: int = 0
+    """Of an input. Zero is no limit."""
+    inner: TensorSpec | None = None
+    """The model's side of a reshape."""
+
+    def lets_in(self, array: Array) -> bool:
+        """Whether an input of the model's can come from a client."""
+        return (self.inner or self.shown).admits(array.shape) and not self._too_long(array)
 
     def inward(self, array: Array) -> Array:
-        if self._inner is None:
+        if self._too_long(array):
+            raise InvalidTensor(
+                f"input {self.shown.name!r} has a batch of {len(array)}, but the model's "
+                f"configuration sets max_batch_size to {self.most_rows}"
+            )
+        if self.inner is None:
             return array
-        array = _reshaped(array, self.shown, self._inner)
+        array = _reshaped(array, self.shown, self.inner)
         if not self.own.admits(array.shape):
             raise InvalidTensor(
                 f"input {self.shown.name!r} is reshaped to {list(array.shape)}, but the model "
@@ -144,14 +158,17 @@ class _Link:
         return array
 
     def outward(self, array: Array) -> Array:
-        if self._inner is None:
+        if self.inner is None:
             return array
-        if not self._inner.admits(array.shape):
+        if not self.inner.admits(array.shape):
             raise InferenceFailed(
                 f"output {self.shown.name!r} came out as {list(array.shape)}, but the reshape in "
-                f"the model's configuration expects {self._inner}"
+                f"the model's configuration expects {self.inner}"
             )
-        return _reshaped(array, self._inner, self.shown)
+        return _reshaped(array, self.inner, self.shown)
+
+    def _too_long(self, array: Array) -> bool:
+        return array.ndim > 0 and 0 < self.most_rows < len(array)
 
 
 def _common_shape(stated: Shape, own: Shape | None) -> Shape | None:

@@ -70,10 +70,10 @@ class WorkerSettings(BaseSettings):
         False, description="open TensorFlow and PyTorch uploads even where they cannot be confined"
     )
     log_format: Literal["json", "text"] | None = Field(
-        None, description="json or text (default: text on a terminal, else json)"
+        None, description="the form of a line (default: text on a terminal, else json)"
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="debug, info, warning or error"
+        "info", description="the least that is logged"
     )
 
     # These two quote nothing of a URL, since it may hold a password.

@@ -19,7 +19,16 @@ from tensorkiln.api.context import Services
 from tensorkiln.api.http.fast_lane import FastLane
 from tensorkiln.api.http.prefix import Prefixed
 from tensorkiln.api.observer import Observer, Visited
-from tensorkiln.api.routes import aliases, graphs, models, oip, optimizer, tfserving, triton
+from tensorkiln.api.routes import (
+    aliases,
+    example,
+    graphs,
+    models,
+    oip,
+    optimizer,
+    tfserving,
+    triton,
+)
 from tensorkiln.api.routes.openapi import Api
 from tensorkiln.api.rpc.service import serving_grpc
 from tensorkiln.api.traces import tracing
@@ -104,6 +113,7 @@ def create_app(
         aliases,
         graphs,
         optimizer,
+        example,
         console,
     ):
         app.include_router(routes.router)

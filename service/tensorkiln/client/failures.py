@@ -42,7 +42,7 @@ def error_of(document: Mapping[str, Any], status: int, request_id: str | None = 
     kind = next((each for each in _family(KilnError) if each.code == code), KilnError)
     error = kind(document["error"])
     # On the instance, which keeps a code that this release has no class for.
-    vars(error).update(code=code, status=status)
+    error.code, error.status = code, status
     error.version, error.request_id = document.get("version"), request_id
     return error
 
