@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tensorkiln.compiler.designs import LADDER, OPENVINO, Design
+from tensorkiln.compiler.designs import ALL, OPENVINO, Design
 from tensorkiln.compiler.tuning.int8.quantizer import Quantizer
 from tensorkiln.compiler.tuning.int8.ranking import rank
 from tensorkiln.compiler.tuning.timing import Timing
@@ -149,7 +149,7 @@ def info(**facts):
 
 def on_openvino(proto, folder, **facts):
     source = saved(proto, folder)
-    Design("", lambda: source, LADDER[0], OPENVINO).write(folder, "cpu")
+    Design("", lambda: source, ALL, "cpu", OPENVINO).write(folder)
     return load_compiled(info(**facts), folder, 2)
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from tensorkiln.compiler.job import Task
 from tensorkiln.compiler.rows import Coupled, prove_independent
 from tensorkiln.compiler.trials.cases import Case, Trials
 from tensorkiln.compiler.trials.compare import worst_difference
-from tensorkiln.documents import MERGED_RANK, Options
+from tensorkiln.documents import MERGED_RANK
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.runtimes.engine import Engine
@@ -25,9 +26,11 @@ class Verdict:
     aligned: bool = False
 
 
-def prove(imported: Imported, trials: Trials, options: Options) -> Verdict:
+def prove(imported: Imported, trials: Trials, task: Task) -> Verdict:
     """What the graph says. It holds only once `confirm` has tried the final engine."""
-    if options.batching == "off":
+    if "batching" in task.crashed:
+        return Verdict(False, "the runtime crashed on a trial batch")
+    if task.options.batching == "off":
         return Verdict(False, "turned off by batching=off")
     if trials.unverifiable:
         return Verdict(False, trials.unverifiable)

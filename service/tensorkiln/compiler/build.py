@@ -3,93 +3,105 @@
 from pathlib import Path
 
 from tensorkiln.compiler import backing, batching
-from tensorkiln.compiler.designs import LADDER, Design
-from tensorkiln.compiler.inspection import describe
-from tensorkiln.compiler.tuning import CHALLENGES, Contest
+from tensorkiln.compiler.designs import LADDER, Design, Optimization
+from tensorkiln.compiler.inspection.describe import describe_first, describe_winner
+from tensorkiln.compiler.job import ENGINE_FOLDER
+from tensorkiln.compiler.tuning import tune
 from tensorkiln.compiler.workshop import Proven, Workshop
-from tensorkiln.documents import MODEL_FILE, Build
+from tensorkiln.documents import MODEL_FILE, Build, Device
 from tensorkiln.errors import VerificationFailed
+from tensorkiln.report import Verification
+from tensorkiln.runtimes import ort
 
 
-def build(workshop: Workshop, folder: Path, artefacts: Path) -> Build:
-    """Leave the engine in `folder`, or no folder if the portable model is to be the engine."""
-    task, trials, report = workshop.task, workshop.trials, workshop.report
-    first = _boldest_that_holds(workshop)
+def build(workshop: Workshop, folder: Path) -> Build:
+    """Leave the engine in the job's folder, or none if the portable model is to be the engine."""
+    trials, report = workshop.trials, workshop.report
+    ladder = _ladder(workshop)
+    first = None if trials.unverifiable else _boldest_that_holds(workshop, ladder)
     with workshop.stage("batching"):
-        if "batching" in task.crashed:
-            verdict = batching.Verdict(False, "the runtime crashed on a trial batch")
-        else:
-            verdict = batching.prove(workshop.imported, trials, task.options)
+        verdict = batching.prove(workshop.imported, trials, workshop.task)
     if first is None:
-        report.verification = trials.verification(error=None)
-        describe.describe_first(workshop, workshop.imported.folder, LADDER[-1], artefacts)
-        info = workshop.plain.model_copy(update={"batching_reason": verdict.reason})
-        return Build(engine=info, report=report)
-    describe.describe_first(
-        workshop, first.built.folder, first.built.design.optimization, artefacts
-    )
+        return _unverified(workshop, ladder[-1], verdict, folder)
 
-    best, most_values, provisional = first, None, False
-    if "tune" not in task.crashed:
-        with workshop.stage("tune"):
-            contest = Contest(workshop, first, batching=verdict.batching)
-            if task.options.optimize == "all":
-                CHALLENGES[task.device](contest)
-        best, provisional = contest.best, contest.provisional
-        if (
-            task.device == "cpu"
-            and not contest.timing.busy
-            and (rows := contest.timing.enough_rows)
-        ):
-            most_values = rows * contest.stopwatch.item_values
+    describe_first(workshop, first.design, first.folder, folder)
+    best, provisional, most_values = tune(workshop, first, batching=verdict.batching)
     if best is not first:
-        describe.describe_winner(workshop, best.built, artefacts)
-
-    tolerance = task.options.tolerance if best.built.design.lowered_to else None
+        describe_winner(workshop, best, folder)
     with workshop.stage("batching"):
-        verdict = batching.confirm(verdict, best.built.engine, trials, tolerance)
+        verdict = batching.confirm(verdict, best.engine, trials, best.judgement.tolerance)
     best.candidate.chosen = True
-    _record_verification(workshop, best, tolerance)
-    info = best.built.info
-    if best.built.design.needs_backing:
-        info = backing.back(workshop, best.built, first.built.folder)
-    best.built.folder.rename(folder)
+    report.verification = _verification(workshop, best)
     settled = {
         "batching": verdict.batching,
         "batching_reason": verdict.reason,
         "batching_aligned": verdict.aligned,
         "most_values": most_values,
     }
-    return Build(engine=info.model_copy(update=settled), report=report, provisional=provisional)
+    info = workshop.info_of(best.design).model_copy(update=settled)
+    if best.design.needs_backing:
+        info = backing.back(info, best, first.folder, trials)
+    best.folder.rename(folder / ENGINE_FOLDER)
+    return Build(engine=info, report=report, provisional=provisional)
 
 
-def _boldest_that_holds(workshop: Workshop) -> Proven | None:
+def _ladder(workshop: Workshop) -> list[Design]:
+    """The plain designs, boldest first. Below those for a GPU, the CPU may take over."""
+    task, model = workshop.task, workshop.imported.folder / MODEL_FILE
+    devices: list[Device] = [task.device]
+    # Some ops exist on the GPU only.
+    runs_on_cpu = ort.PROVIDERS["cuda"] not in workshop.imported.reference.session.get_providers()
+    may_leave_gpu = runs_on_cpu and not (task.options.needs_gpu or workshop.trials.unverifiable)
+    if task.device == "cuda" and may_leave_gpu:
+        devices.append("cpu")
+    start = [level.name for level in LADDER].index(task.options.optimize)
+
+    def name(level: Optimization, device: Device) -> str:
+        return level.name if device == task.device else f"{level.name}, on the CPU"
+
+    return [
+        Design(name(level, device), lambda: model, level, device)
+        for device in devices
+        for level in LADDER[start:]
+    ]
+
+
+def _boldest_that_holds(workshop: Workshop, ladder: list[Design]) -> Proven | None:
     """None if nothing can be proven. `trials.unverifiable` then says why."""
-    task, trials = workshop.task, workshop.trials
-    start = [optimization.name for optimization in LADDER].index(task.options.optimize)
+    crashes = sum(map(workshop.task.crashed.count, ("optimize", "verify")))
     # Each crash of an earlier attempt costs one rung.
-    rungs = LADDER[start + task.crashed.count("optimize") + task.crashed.count("verify") :]
-    if not rungs:
-        trials.unverifiable = "the runtime crashed on every attempt to build an engine"
-    if trials.unverifiable:
-        return None
-    for rung in rungs:
-        design = Design(rung.name, lambda: workshop.imported.folder / MODEL_FILE, rung)
+    for design in ladder[:crashes]:
+        workshop.enter(design, "left out after a crash of the runtime")
+    for design in ladder[crashes:]:
         if proven := workshop.attempt(design):
             return proven
     fault = workshop.report.candidates[-1].rejected
-    if task.device == "cuda":
+    if crashes >= len(ladder):
+        workshop.trials.unverifiable = "the runtime crashed on every attempt to build an engine"
+    elif ladder[-1].device == "cuda":
         raise VerificationFailed(
             f"even unoptimized, the GPU gives other answers: {fault}. Upload with device=cpu"
         )
-    trials.unverifiable = f"not even an unoptimized copy agrees: {fault}"
+    else:
+        workshop.trials.unverifiable = f"not even an unoptimized copy agrees: {fault}"
     return None
 
 
-def _record_verification(workshop: Workshop, best: Proven, tolerance: float | None) -> None:
+def _unverified(
+    workshop: Workshop, design: Design, verdict: batching.Verdict, folder: Path
+) -> Build:
+    """The portable model as it is, and so without the alarms that a design adds."""
+    workshop.report.verification = workshop.trials.verification(error=None)
+    describe_first(workshop, design, workshop.imported.folder, folder)
+    changes = {"checks_indexes": False, "batching_reason": verdict.reason}
+    return Build(engine=workshop.info_of(design).model_copy(update=changes), report=workshop.report)
+
+
+def _verification(workshop: Workshop, best: Proven) -> Verification:
     judgement = best.judgement
-    workshop.report.verification = verification = workshop.trials.verification(judgement.error)
+    verification = workshop.trials.verification(judgement.error)
     verification.cases = judgement.cases
-    if tolerance:
-        verification.inputs, verification.tolerance = "samples", tolerance
+    if judgement.tolerance:
+        verification.inputs, verification.tolerance = "samples", judgement.tolerance
         verification.agreement = judgement.agreement
+    return verification

@@ -1,59 +1,45 @@
 """Tries each route from a framework to ONNX, and keeps the first that gives the same answers."""
 
-import math
 import tempfile
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from tensorkiln.compiler.trials.cases import Trials
-from tensorkiln.compiler.trials.compare import worst_difference
+from tensorkiln.compiler.trials.judge import judge, missed_refusal
 from tensorkiln.documents import Options
-from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx import walk
 from tensorkiln.formats.onnx.imported import Imported, import_onnx
 from tensorkiln.formats.original import Context, Conversion, Original, Unconvertible
 from tensorkiln.report import Candidate, Report
 from tensorkiln.runtimes import ort
-from tensorkiln.tensors import FREE, Signature, Tensors
+from tensorkiln.tensors import FREE, Signature
 
 
 def convert(
-    original: Original, trials: Trials, context: Context, report: Report, crashed: bool
-) -> Imported | None:
-    """None if no route holds; the report says why. Else `trials` is fitted to the ONNX model."""
+    original: Original, trials: Trials, context: Context, report: Report, *, crashed: bool
+) -> tuple[Imported | None, Trials]:
+    """The ONNX model and the trials as it takes them. If no route holds, the report says why."""
     for conversion in original.conversions:
         candidate = Candidate(name=conversion.name, runtime=ort.NAME, precision=original.precision)
         try:
             if crashed:
                 raise Unconvertible("converting crashed")
             imported = _import(conversion, trials, context)
-            signature = _served_signature(trials.signature, imported.signature)
-            unused = {spec.name for spec in signature.inputs if spec.unused}
-            cases = [replace(case, inputs=_without(case.inputs, unused)) for case in trials.cases]
-            results = [imported.reference.run(case.inputs, spread=True) for case in cases]
-            difference = worst_difference(results, [case.outputs for case in cases])
-            if difference.acceptable:
-                _require_refusals(imported, [_without(each, unused) for each in trials.refused])
-                trials.signature, trials.cases = signature, cases
-                return replace(imported, signature=signature)
-            candidate.error = difference.error if math.isfinite(difference.error) else None
-            candidate.rejected = f"the converted model's {difference}"
+            fitted = trials.fitted_to(_served_signature(trials.signature, imported.signature))
+            judgement = judge(imported.reference, fitted.cases)
+            if judgement.fault:
+                candidate.error = judgement.error
+                raise Unconvertible(f"the converted model's {judgement.fault}")
+            if fault := missed_refusal(imported.reference, fitted.refused):
+                raise Unconvertible(f"the converted model {fault}")
+            return replace(imported, signature=fitted.signature), fitted
         # Converters fail in every way there is, and the framework can still serve the model.
         except Exception as error:
-            candidate.rejected = ort.explain(error) or type(error).__name__
+            candidate.rejected = ort.explain(error)
         report.candidates.append(candidate)
-    return None
-
-
-def _require_refusals(imported: Imported, refused: list[Tensors]) -> None:
-    for inputs in refused:
-        with suppress(InferenceFailed):
-            imported.reference.run(inputs, spread=True)
-            shapes = ", ".join(str(list(array.shape)) for array in inputs.values())
-            raise Unconvertible(f"the converted model answers for {shapes}, unlike the original")
+    return None, trials
 
 
 def _import(conversion: Conversion, trials: Trials, context: Context) -> Imported:
@@ -109,7 +95,3 @@ def _served_signature(original: Signature, converted: Signature) -> Signature:
         for spec, own in zip(original.outputs, converted.outputs, strict=True)
     ]
     return Signature(inputs=tuple(inputs), outputs=tuple(outputs))
-
-
-def _without(inputs: Tensors, names: set[str]) -> Tensors:
-    return {name: array for name, array in inputs.items() if name not in names}

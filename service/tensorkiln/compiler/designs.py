@@ -24,10 +24,12 @@ class Optimization:
     without: tuple[str, ...] = ()
 
 
+ALL = Optimization("all", Level.ORT_ENABLE_ALL)
 EXTENDED = Optimization("extended", Level.ORT_ENABLE_EXTENDED)
 BASIC = Optimization("basic", Level.ORT_ENABLE_BASIC)
+NONE = Optimization("none", Level.ORT_DISABLE_ALL)
 LADDER = (
-    Optimization("all", Level.ORT_ENABLE_ALL),
+    ALL,
     # The attention fusions assume right-padded masks. Their failure should not cost the rest.
     Optimization(
         "all but attention",
@@ -36,7 +38,7 @@ LADDER = (
     ),
     EXTENDED,
     BASIC,
-    Optimization("none", Level.ORT_DISABLE_ALL),
+    NONE,
 )
 
 
@@ -46,27 +48,33 @@ class Design:
     source: Callable[[], Path]
     """The ONNX model, which may have to be rewritten first."""
     optimization: Optimization
+    device: Device
     runtime: str = ort.NAME
     lowered_to: str | None = None
     """The precision, if that is not the model's own."""
     settings: dict[str, str | int] = field(default_factory=dict)
     cuda_graphs: bool = False
 
-    def checks_indexes(self, device: Device) -> bool:
-        return device == "cuda" or self.runtime == OPENVINO
+    @property
+    def provider(self) -> str:
+        return "OpenVINO CPU" if self.runtime == OPENVINO else ort.PROVIDERS[self.device]
+
+    @property
+    def checks_indexes(self) -> bool:
+        return self.device == "cuda" or self.runtime == OPENVINO
 
     @property
     def needs_backing(self) -> bool:
         return self.runtime == OPENVINO or self.lowered_to == "int8"
 
-    def write(self, folder: Path, device: Device) -> None:
+    def write(self, folder: Path) -> None:
         source = self.source()
-        if self.checks_indexes(device):
+        if self.checks_indexes:
             source = with_alarms(source)
         if self.runtime == OPENVINO:
             _write_for_openvino(source, folder)
             return
-        optimize(source, folder, self.optimization, device, packed=device == "cpu")
+        optimize(source, folder, self.optimization, self.device, packed=self.device == "cpu")
         weights.inline_bodies(folder)
         if self.cuda_graphs:
             make_replayable(folder)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from tensorkiln.compiler.inspection import pictures
 from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Outcome, Task
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.documents import Problem
@@ -25,7 +26,7 @@ def main(readable: Path, writable: Path, confinement: list[str]) -> None:
     except (CompileError, MemoryError) as error:
         limit = CompileLimit("the compile ran out of memory; raise --compile-memory")
         cause = error if isinstance(error, CompileError) else limit
-        compilation.blame(cause)
+        pictures.mark_culprits(cause, writable)
         problem = Problem(**cause.document())
         outcome = Outcome(format=compilation.format, problem=problem, report=compilation.report)
     (writable / OUTCOME_FILE).write_text(outcome.model_dump_json())

@@ -11,14 +11,12 @@ from tensorkiln.compiler.build import build
 from tensorkiln.compiler.convert import convert
 from tensorkiln.compiler.fallback import fall_back
 from tensorkiln.compiler.inspection import pictures, state
-from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.trials.cases import Trials
 from tensorkiln.compiler.trials.record import run_trials
 from tensorkiln.compiler.trials.samples import read_arrays, split_samples
 from tensorkiln.compiler.workshop import Workshop
-from tensorkiln.documents import WARMUP_FILE, Build, EngineInfo, Options, PartRole, Portable
+from tensorkiln.documents import WARMUP_FILE, Build, Options, PartRole, Portable
 from tensorkiln.errors import (
-    CompileError,
     DeviceUnavailable,
     InputsNeeded,
     InvalidModel,
@@ -34,11 +32,8 @@ from tensorkiln.runtimes.hosted import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.tensors import load_inputs, save_inputs
 
-# A run shorter than this loses more by waking threads than it gains from them.
-_PARALLEL_SECONDS = 0.001
-# One run has the GPU while the next is put together.
-_GPU_STREAMS = 2
 _ROWS_A_SAMPLE = 8
+_WORK_FOLDER = "work"
 
 
 class Compilation:
@@ -48,6 +43,10 @@ class Compilation:
         self._folder = folder
         self.report = Report(confinement=confinement)
         self.format: str | None = None
+        self._inspects = "inspect" not in task.crashed
+        self._in_a_stage = False
+        for name in (job.PORTABLE_FOLDER, job.IMPORT_ARTEFACTS, job.BUILD_ARTEFACTS, _WORK_FOLDER):
+            (folder / name).mkdir()
 
     def run(self) -> tuple[Portable, Build]:
         task = self._task
@@ -56,53 +55,14 @@ class Compilation:
         if task.portable:
             return task.portable, self._rebuild(task.portable)
         found, original, context = self._open()
-        trials = self._try(original, context)
-
-        imported = original.imported
-        if imported is None and "inspect" not in task.crashed:
-            with self._stage("inspect"):
-                artefacts = self._make(job.IMPORT_ARTEFACTS)
-                pictures.record_source_types(found, context, original.loaded, trials, artefacts)
-        if imported is None and not trials.unverifiable:
-            with self._stage("convert"):
-                imported = convert(
-                    original, trials, context, self.report, "convert" in task.crashed
-                )
-
-        portable = self._make(job.PORTABLE_FOLDER)
+        imported, trials = original.imported, self._try(original, context)
         if imported is None:
-            with self._stage("verify"):
-                info = fall_back(original, trials, context, self.report, portable)
-            if original.runtime == "tensorflow":
-                self.report.training_bytes_dropped = 0  # It serves the upload whole.
-            folders = map(self._make, (job.IMPORT_ARTEFACTS, job.BUILD_ARTEFACTS))
-            pictures.record_fallback(original.runtime, *folders)
-            built, runtime, precision = (
-                Build(engine=info, report=self.report),
-                info.runtime,
-                info.precision,
-            )
+            imported, trials = self._convert(found, original, trials, context)
+        if imported is None:
+            built = self._fall_back(original, trials, context)
         else:
             built = self._build(imported, trials)
-            runtime, precision = ort.NAME, traits.precision_of(imported.model)
-
-        with self._stage("publish"):
-            if imported is not None:
-                weights.save(imported.model, imported.folder, portable)
-            if trials.cases:
-                save_inputs(portable / WARMUP_FILE, trials.cases[0].inputs, trials.signature)
-        described = Portable(
-            format=self.format,
-            runtime=runtime,
-            signature=trials.signature,
-            signature_name=original.signature_name,
-            other_signatures=list(original.other_signatures),
-            precision=precision,
-        )
-        return described, built
-
-    def blame(self, error: CompileError) -> None:
-        pictures.mark_culprits(error, self._make(job.IMPORT_ARTEFACTS))
+        return self._publish(original, imported, trials), built
 
     def _open(self) -> tuple[Found, Original, Context]:
         task = self._task
@@ -115,10 +75,10 @@ class Compilation:
             if (found.format != "onnx" or checkpoint) and not may_run_programs:
                 raise UnsafeModel(UNCONFINED)
             context = self._context(task.options)
-        if "inspect" not in task.crashed:
+        if self._inspects:
             with self._stage("inspect"):
-                artefacts = self._make(job.IMPORT_ARTEFACTS)
-                pictures.record_source(found, context, artefacts)
+                pictures.record_source(found, context, self._folder)
+                artefacts = self._folder / job.IMPORT_ARTEFACTS
                 dropped = state.record_state(found, checkpoint, context, artefacts)
                 self.report.training_bytes_dropped = dropped
         with self._stage("validate"):
@@ -150,7 +110,7 @@ class Compilation:
                 "tolerance needs real inputs, since an error measured on noise says little about "
                 "real data; send an .npz of them as the multipart part 'samples'"
             )
-        return Context(options, task.device, task.cores, self._make("work"), samples)
+        return Context(options, task.device, task.cores, self._folder / _WORK_FOLDER, samples)
 
     def _try(self, original: Original, context: Context) -> Trials:
         # A tolerance must hold for each row by itself, as it may be all of a request.
@@ -160,53 +120,76 @@ class Compilation:
             samples = split_samples(arrays, original.signature, rows) if arrays else []
             return run_trials(original, samples, generate="trial" not in self._task.crashed)
 
-    def _build(self, imported: Imported, trials: Trials) -> Build:
-        task = self._task
-        if "inspect" not in task.crashed:
+    def _convert(
+        self, found: Found, original: Original, trials: Trials, context: Context
+    ) -> tuple[Imported | None, Trials]:
+        if self._inspects:
             with self._stage("inspect"):
-                pictures.record_imported(imported, self._make(job.IMPORT_ARTEFACTS))
-        steady = is_steady(imported.model, imported.signature)
-        tried_in_vain = not trials.cases and "trial" not in task.crashed
-        if tried_in_vain and steady and traits.takes_any_values(imported.model, imported.signature):
-            raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
+                pictures.record_source_types(found, context, original.loaded, trials, self._folder)
+        if trials.unverifiable:
+            return None, trials
+        with self._stage("convert"):
+            crashed = "convert" in self._task.crashed
+            return convert(original, trials, context, self.report, crashed=crashed)
 
-        on_gpu = task.device == "cuda"
-        plain = EngineInfo(
-            runtime=ort.NAME,
-            provider=ort.PROVIDERS[task.device],
-            device=task.device,
-            gpu=task.options.gpu if on_gpu else None,
-            precision=traits.precision_of(imported.model),
-            optimization="none",
-            batching=False,
-            batching_reason="",
-            refuses_empty=traits.is_recurrent(imported.model),
-            steady=steady,
-            parallel=not trials.cases or trials.slowest > _PARALLEL_SECONDS,
-            streams=_GPU_STREAMS if on_gpu else None,
+    def _build(self, imported: Imported, trials: Trials) -> Build:
+        if self._inspects:
+            with self._stage("inspect"):
+                pictures.record_imported(imported, self._folder)
+        workshop = Workshop(self._task, imported, trials, self.report, self._stage)
+        tried_in_vain = not trials.cases and "trial" not in self._task.crashed
+        takes_any_values = traits.takes_any_values(imported.model, imported.signature)
+        if tried_in_vain and workshop.steady and takes_any_values:
+            raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
+        return build(workshop, self._folder)
+
+    def _fall_back(self, original: Original, trials: Trials, context: Context) -> Build:
+        with self._stage("verify"):
+            portable = self._folder / job.PORTABLE_FOLDER
+            info = fall_back(original, trials, context, self.report, portable)
+        if original.runtime == "tensorflow":
+            self.report.training_bytes_dropped = 0  # It serves the upload whole.
+        pictures.record_fallback(original.runtime, self._folder)
+        return Build(engine=info, report=self.report)
+
+    def _publish(self, original: Original, imported: Imported | None, trials: Trials) -> Portable:
+        folder = self._folder / job.PORTABLE_FOLDER
+        with self._stage("publish"):
+            if imported:
+                weights.save(imported.model, imported.folder, folder)
+            if trials.cases:
+                save_inputs(folder / WARMUP_FILE, trials.cases[0].inputs, trials.signature)
+        return Portable(
+            format=self.format,
+            runtime=ort.NAME if imported else original.runtime,
+            signature=trials.signature,
+            signature_name=original.signature_name,
+            other_signatures=list(original.other_signatures),
+            precision=traits.precision_of(imported.model) if imported else original.precision,
         )
-        workshop = Workshop(task, imported, trials, plain, self.report, self._stage)
-        return build(workshop, self._folder / job.ENGINE_FOLDER, self._make(job.BUILD_ARTEFACTS))
 
     def _parts(self, role: PartRole) -> dict[str, Path]:
         parts = (part for part in self._task.parts if part.role == role)
         return {part.filename: self._source / part.sha256 for part in parts}
 
-    def _make(self, name: str) -> Path:
-        (self._folder / name).mkdir(exist_ok=True)
-        return self._folder / name
-
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
-        """Time a block. A stage that is entered again adds to its time."""
+        """Time a block, and leave word of it in case of a crash.
+
+        A stage that is entered again adds to its time. One inside another counts as the outer one.
+        """
+        if self._in_a_stage:
+            yield
+            return
         stage = next((each for each in self.report.stages if each.name == name), None)
         if stage is None:
             self.report.stages.append(stage := Stage(name=name, seconds=0))
         (self._folder / job.STAGE_FILE).write_text(name)
-        start = time.perf_counter()
+        start, self._in_a_stage = time.perf_counter(), True
         try:
             yield
         finally:
+            self._in_a_stage = False
             stage.seconds = round(stage.seconds + time.perf_counter() - start, 6)
 
 

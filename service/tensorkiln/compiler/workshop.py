@@ -3,39 +3,43 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from weakref import finalize
 
-from tensorkiln.compiler.designs import OPENVINO, Design
+from tensorkiln.compiler.designs import Design
 from tensorkiln.compiler.job import Task
+from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.trials.cases import Case, Trials
-from tensorkiln.compiler.trials.judge import Judgement, breakdown, judge
+from tensorkiln.compiler.trials.judge import Judgement, breakdown, judge, missed_refusal
 from tensorkiln.documents import EngineInfo
-from tensorkiln.errors import InferenceFailed
+from tensorkiln.formats.onnx import traits
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.report import Candidate, Report
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.engine import Engine
 from tensorkiln.runtimes.loading import load_compiled, prepare
 
-Stage = Callable[[str], AbstractContextManager[None]]
-
 # With a tolerance each sample is a case. An exact engine need not be run on hundreds.
 _EXACT_SAMPLES, _CAPTURED_CASES = 16, 2
+# A run shorter than this loses more by waking threads than it gains from them.
+_PARALLEL_SECONDS = 0.001
+# One run has the GPU while the next is put together.
+_GPU_STREAMS = 2
 
 
 @dataclass(frozen=True)
 class Built:
     design: Design
-    info: EngineInfo
     folder: Path
+    """It is removed when the engine is freed."""
     engine: Engine
 
 
 @dataclass(frozen=True)
-class Proven:
-    built: Built
+class Proven(Built):
     candidate: Candidate
     judgement: Judgement
 
@@ -45,65 +49,80 @@ class Workshop:
     task: Task
     imported: Imported
     trials: Trials
-    plain: EngineInfo
-    """Describes the model as it is, with no optimization."""
     report: Report
-    stage: Stage
+    stage: Callable[[str], AbstractContextManager[None]]
+
+    @cached_property
+    def precision(self) -> str:
+        """The model's own."""
+        return traits.precision_of(self.imported.model)
+
+    @cached_property
+    def steady(self) -> bool:
+        return is_steady(self.imported.model, self.imported.signature)
+
+    def info_of(self, design: Design) -> EngineInfo:
+        """Before batching has been decided."""
+        on_gpu = design.device == "cuda"
+        return EngineInfo(
+            runtime=design.runtime,
+            provider=design.provider,
+            device=design.device,
+            gpu=self.task.options.gpu if on_gpu else None,
+            precision=design.lowered_to or self.precision,
+            optimization=design.optimization.name,
+            settings=design.settings,
+            cuda_graphs=design.cuda_graphs,
+            checks_indexes=design.checks_indexes,
+            refuses_empty=traits.is_recurrent(self.imported.model),
+            batching=False,
+            batching_reason="",
+            steady=self.steady,
+            parallel=not self.trials.cases or self.trials.slowest > _PARALLEL_SECONDS,
+            streams=_GPU_STREAMS if on_gpu else None,
+        )
+
+    def attempt(self, design: Design) -> Proven | None:
+        try:
+            built = self.build(design)
+        # However a design fails, another may do.
+        except Exception as error:
+            self.enter(design, ort.explain(error))
+            return None
+        return self.prove(built, self.trials.real)
 
     def build(self, design: Design) -> Built:
         """The engine is loaded from its files, as the server will load it."""
-        folder, device = Path(tempfile.mkdtemp()), self.task.device
-        design.write(folder, device)
-        changes: dict[str, object] = {
-            "runtime": design.runtime,
-            "provider": "OpenVINO CPU" if design.runtime == OPENVINO else self.plain.provider,
-            "precision": design.lowered_to or self.plain.precision,
-            "optimization": design.optimization.name,
-            "settings": design.settings,
-            "cuda_graphs": design.cuda_graphs,
-            "checks_indexes": design.checks_indexes(device),
-        }
-        if design.runtime == OPENVINO:
-            # A spare run waits for a stream, and keeps the cores from waiting for the server.
-            changes["streams"] = self.task.cores + 1
-        info = self.plain.model_copy(update=changes)
-        # The child sees only the GPU that it builds for. Nothing is padded before it is proven.
-        here = info.model_copy(update={"gpu": None, "parallel": True})
-        return Built(design, info, folder, load_compiled(here, folder, self.task.cores))
+        folder = Path(tempfile.mkdtemp())
+        # The child sees only the GPU that it builds for.
+        info = self.info_of(design).model_copy(update={"gpu": None, "parallel": True})
+        with self.stage("optimize"):
+            design.write(folder)
+            engine = load_compiled(info, folder, self.task.cores)
+        finalize(engine, shutil.rmtree, folder, ignore_errors=True)
+        return Built(design, folder, engine)
+
+    def prove(self, built: Built, samples: Sequence[Case]) -> Proven | None:
+        candidate = self.enter(built.design)
+        try:
+            with self.stage("verify"):
+                judgement = self._judge(built, samples)
+                candidate.error, candidate.agreement = judgement.error, judgement.agreement
+                candidate.rejected = judgement.fault or self._other_fault(built)
+        except Exception as error:
+            candidate.rejected = ort.explain(error)
+        if candidate.rejected:
+            return None
+        return Proven(built.design, built.folder, built.engine, candidate, judgement)
 
     def enter(self, design: Design, rejected: str | None = None) -> Candidate:
-        precision = design.lowered_to or self.plain.precision
+        """List a design in the report."""
+        precision = design.lowered_to or self.precision
         candidate = Candidate(
             name=design.name, runtime=design.runtime, precision=precision, rejected=rejected
         )
         self.report.candidates.append(candidate)
         return candidate
-
-    def attempt(
-        self,
-        design: Design,
-        *,
-        stages: tuple[str, str] | None = ("optimize", "verify"),
-        built: Built | None = None,
-        samples: Sequence[Case] = (),
-    ) -> Proven | None:
-        """A lower precision is judged on `samples`, if given, and otherwise on all of them."""
-        candidate = self.enter(design)
-        try:
-            with self.stage(stages[0]) if stages else nullcontext():
-                built = built or self.build(design)
-            with self.stage(stages[1]) if stages else nullcontext():
-                judgement = self._judge(built, samples or self.trials.real)
-                candidate.error, candidate.agreement = judgement.error, judgement.agreement
-                candidate.rejected = judgement.fault or self._other_fault(built)
-            if not candidate.rejected:
-                return Proven(built, candidate, judgement)
-        # However a design fails, another may do.
-        except Exception as error:
-            candidate.rejected = ort.explain(error)
-        if built:
-            shutil.rmtree(built.folder)
-        return None
 
     def _judge(self, built: Built, samples: Sequence[Case]) -> Judgement:
         tolerance, generated = self.task.options.tolerance, self.trials.generated
@@ -116,8 +135,6 @@ class Workshop:
         return judge(built.engine, cases)
 
     def _other_fault(self, built: Built) -> str | None:
-        for inputs in self.trials.refused:
-            with suppress(InferenceFailed):
-                built.engine.run(inputs, spread=True)
-                return "it answers inputs that the original refuses"
+        if fault := missed_refusal(built.engine, self.trials.refused):
+            return f"it {fault}"
         return built.design.lowered_to and breakdown(built.engine, self.trials.generated)

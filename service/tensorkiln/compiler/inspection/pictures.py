@@ -1,4 +1,4 @@
-"""Records the model's graph at each stage, for people to look at."""
+"""Records the model's graph at each stage, for people to look at. `folder` is always the job's."""
 
 import pkgutil
 import re
@@ -18,7 +18,7 @@ from tensorkiln.errors import CompileError
 from tensorkiln.formats.onnx.graph import sketch_model
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.graph.document import Graph, file_of
+from tensorkiln.graph.document import Graph, Stage, file_of
 from tensorkiln.graph.sketch import Type, assemble
 
 _SKETCHERS = {
@@ -52,7 +52,7 @@ def dispensable() -> Iterator[None]:
 def record_source(found: Found, context: Context, folder: Path) -> None:
     """Called before validation, so the graph may be broken in any way."""
     sketch = _in_formats(_SKETCHERS[found.format])(found, context)
-    assemble(sketch).write(folder / file_of("source"))
+    assemble(sketch).write(_path(folder, "source"))
 
 
 @dispensable()
@@ -63,7 +63,7 @@ def record_source_types(
     if found.format == "keras":
         graph = assemble(_in_formats("tensorflow.graph_keras:sketch_built")(found, loaded))
     else:
-        graph = Graph.read(folder / file_of("source"))
+        graph = Graph.read(_path(folder, "source"))
     ends = {spec.name: spec for spec in (*trials.signature.outputs, *trials.signature.inputs)}
     for edge in graph.edges:
         for node in (graph.nodes[edge.source], graph.nodes[edge.target]):
@@ -74,31 +74,30 @@ def record_source_types(
             runs = [case.inputs for case in sightings.cases_to_watch(trials)]
             seen = _in_formats("torch.graph_probe:watch")(found, context, loaded, runs)
             _fill(graph, sightings.agree(seen, trust_sizes=sightings.vary_every_free_size(trials)))
-    graph.write(folder / file_of("source"))
+    graph.write(_path(folder, "source"))
 
 
 @dispensable()
 def record_imported(imported: Imported, folder: Path) -> None:
-    assemble(sketch_model(imported.model)).write(folder / file_of("imported"))
+    assemble(sketch_model(imported.model)).write(_path(folder, "imported"))
 
 
 @dispensable()
-def record_types(imported: Imported, seen: Seen, build_folder: Path, *, in_source: bool) -> None:
+def record_types(imported: Imported, seen: Seen, folder: Path, *, in_source: bool) -> None:
     """Where inference lost track of the shapes, let it go on from those seen in a run."""
-    folder = build_folder.with_name(job.IMPORT_ARTEFACTS)
-    edges = Graph.read(folder / file_of("imported")).edges
+    edges = Graph.read(_path(folder, "imported")).edges
     lost = {edge.tensor for edge in edges if edge.shape is None} & seen.types.keys()
     if not lost:
         return
     graph = assemble(sketch_model(imported.model, {name: seen.types[name] for name in lost}))
     _fill(graph, seen.types)
-    graph.write(folder / file_of("imported"))
+    graph.write(_path(folder, "imported"))
     if in_source:
-        source = Graph.read(folder / file_of("source"))
+        source = Graph.read(_path(folder, "source"))
         # Sizes that follow from `input=` are not the upload's own.
         if _input_shapes(graph).items() <= _input_shapes(source).items():
             _fill(source, _types_in(graph))
-            source.write(folder / file_of("source"))
+            source.write(_path(folder, "source"))
 
 
 @dispensable()
@@ -106,19 +105,17 @@ def record_optimized(model: onnx.ModelProto, provider: str, seen: Seen, folder: 
     """Nodes that were not seen to run elsewhere run on `provider`."""
     graph = assemble(sketch_model(model))
     # ONNX cannot infer types through the runtime's own ops, but most tensors keep their names.
-    _fill(
-        graph, _types_in(Graph.read(folder.with_name(job.IMPORT_ARTEFACTS) / file_of("imported")))
-    )
+    _fill(graph, _types_in(Graph.read(_path(folder, "imported"))))
     _fill(graph, seen.types)
     _write_optimized(graph, provider, seen.providers, folder)
 
 
 @dispensable()
-def record_fallback(runtime: str, import_folder: Path, build_folder: Path) -> None:
+def record_fallback(runtime: str, folder: Path) -> None:
     """The model runs on its own framework, so what runs is the source graph."""
-    graph = Graph.read(import_folder / file_of("source"))
-    graph.write(import_folder / file_of("imported"))
-    _write_optimized(graph, runtime, {}, build_folder)
+    graph = Graph.read(_path(folder, "source"))
+    graph.write(_path(folder, "imported"))
+    _write_optimized(graph, runtime, {}, folder)
 
 
 @dispensable()
@@ -127,7 +124,7 @@ def mark_culprits(error: CompileError, folder: Path) -> None:
     names = set(error.culprits or quoted)
     # PyTorch's nodes have no names that their author would know, so its errors name the op.
     ops = set(re.findall(r"\w+::\w+", str(error)))
-    for path in folder.glob("graph-*.json"):
+    for path in (folder / job.IMPORT_ARTEFACTS).glob("graph-*.json"):
         graph = Graph.read(path)
         blamed = [node for node in graph.nodes if node.name in names or node.op in ops]
         # With no op to blame, it is an output that nothing computes.
@@ -141,13 +138,18 @@ def _in_formats(name: str) -> Any:
     return pkgutil.resolve_name(f"tensorkiln.formats.{name}")
 
 
+def _path(folder: Path, stage: Stage) -> Path:
+    artefacts = job.BUILD_ARTEFACTS if stage == "optimized" else job.IMPORT_ARTEFACTS
+    return folder / artefacts / file_of(stage)
+
+
 def _write_optimized(
     graph: Graph, provider: str, exceptions: Mapping[str, str], folder: Path
 ) -> None:
     for node in graph.nodes:
         if node.kind == "op":
             node.provider = exceptions.get(node.name, provider)
-    graph.write(folder / file_of("optimized"))
+    graph.write(_path(folder, "optimized"))
 
 
 def _input_shapes(graph: Graph) -> dict[str, tuple[int, ...] | None]:

@@ -1,13 +1,14 @@
 """The graph that OpenVINO really runs, and the time that each of its ops takes."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import onnx
 
 from tensorkiln.compiler.inspection.profiling import Seen, profile_of
 from tensorkiln.compiler.trials.cases import Trials
-from tensorkiln.compiler.workshop import Built
+from tensorkiln.documents import EngineInfo
 from tensorkiln.graph.sketch import Type
 from tensorkiln.runtimes.guards import ALARM
 from tensorkiln.runtimes.openvino import compile_model, read
@@ -17,10 +18,10 @@ _DATATYPES = {"f32": "FP32", "f16": "FP16", "bf16": "BF16", "boolean": "BOOL"}
 _DATATYPES |= {"i8": "INT8", "u8": "UINT8", "i32": "INT32", "i64": "INT64"}
 
 
-def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
+def observe(folder: Path, info: EngineInfo, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
     """As an outline in ONNX's terms, which is what pictures and passes are made from."""
-    source, output_names = read(built.folder)
-    compiled = compile_model(source, built.info, 1, PERF_COUNT=True)
+    source, output_names = read(folder)
+    compiled = compile_model(source, info, 1, PERF_COUNT=True)
     request, case = compiled.create_infer_request(), trials.cases[0]
     # The counters give means, from which the first run and its packing of weights are taken out.
     request.infer(case.inputs)
@@ -55,8 +56,8 @@ def observe(built: Built, trials: Trials) -> tuple[onnx.ModelProto, Seen]:
             if constants.issuperset(inputs):
                 constants.update(outputs)  # It ran once, when the model was compiled.
             elif own in first and own in both:
-                micros[kind, built.info.provider] += max(2 * both[own] - first[own], 0)
-                calls[kind, built.info.provider] += 1
+                micros[kind, info.provider] += max(2 * both[own] - first[own], 0)
+                calls[kind, info.provider] += 1
         elif not inputs[0].startswith(ALARM):
             graph.output.add(name=inputs[0])
     return model, Seen({}, types, profile_of(case.label, micros, calls))

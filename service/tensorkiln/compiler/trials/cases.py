@@ -1,6 +1,6 @@
 """The inputs that the original was tried on, and its answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.report import Verification
 from tensorkiln.tensors import Signature, Tensors
@@ -14,6 +14,10 @@ class Case:
     real: bool = False
     """It is one of the user's samples."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
+
 
 @dataclass
 class Trials:
@@ -24,7 +28,6 @@ class Trials:
     """The first also serves to warm engines up."""
     refused: list[Tensors] = field(default_factory=list)
     """Well-formed inputs that the original does not answer, so a conversion must not either."""
-    samples: int = 0
     slowest: float = 0
     failure: str = "no shape was small enough to try"
     unverifiable: str | None = None
@@ -38,9 +41,19 @@ class Trials:
     def generated(self) -> list[Case]:
         return [case for case in self.cases if not case.real]
 
+    def fitted_to(self, signature: Signature) -> "Trials":
+        """For a converted model, which may have done away with some inputs."""
+        unused = {spec.name for spec in signature.inputs if spec.unused}
+
+        def used(inputs: Tensors) -> Tensors:
+            return {name: array for name, array in inputs.items() if name not in unused}
+
+        cases = [replace(case, inputs=used(case.inputs)) for case in self.cases]
+        return replace(self, signature=signature, cases=cases, refused=[*map(used, self.refused)])
+
     def verification(self, error: float | None) -> Verification:
         cases = 0 if self.unverifiable else len(self.cases)
-        sources = {"samples": cases and self.samples, "generated": cases > self.samples}
+        sources = {"samples": self.real, "generated": self.generated} if cases else {}
         return Verification(
             reference=self.reference,
             inputs="+".join(name for name, used in sources.items() if used) or "none",
@@ -48,3 +61,12 @@ class Trials:
             error=error,
             skipped=self.unverifiable,
         )
+
+
+def copied(inputs: Tensors) -> Tensors:
+    """A model may write into its inputs."""
+    return {name: array.copy() for name, array in inputs.items()}
+
+
+def shapes_of(inputs: Tensors) -> str:
+    return ", ".join(str(list(array.shape)) for array in list(inputs.values())[:4])

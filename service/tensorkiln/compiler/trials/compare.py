@@ -1,7 +1,7 @@
 """The error between results and their references."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,8 @@ class Difference:
     output: str
     error: float
     limit: float
+    case: int | None
+    """The index of the worst, unless the error shows only over all of them."""
 
     @property
     def acceptable(self) -> bool:
@@ -41,68 +43,124 @@ class Difference:
 
 
 def worst_difference(
-    results: Sequence[Tensors], references: Sequence[Tensors], tolerance: float | None = None
+    results: Iterable[Tensors], references: Sequence[Tensors], tolerance: float | None = None
 ) -> Difference:
-    """Over all cases and outputs, the difference that comes nearest its limit or farthest past."""
-    differences = []
-    for name, example in references[0].items():
-        pairs = [(got[name], want[name]) for got, want in zip(results, references, strict=True)]
-        limit = tolerance or _limit_for(example)
-        differences.append(Difference(name, _output_error(pairs, limit), limit))
+    """Over all cases and outputs, the difference that comes nearest its limit or farthest past.
+
+    No result is kept, so a generator of them takes the memory of one.
+    """
+    gauges = [
+        _Gauge(name, [each[name] for each in references], tolerance) for name in references[0]
+    ]
+    for case, result in zip(range(len(references)), results, strict=True):
+        for gauge in gauges:
+            gauge.add(case, result[gauge.name])
+    differences = (gauge.difference() for gauge in gauges)
     return max(differences, key=lambda difference: difference.error / difference.limit)
 
 
-def _limit_for(reference: Array) -> float:
-    return _HALF_LIMITS.get(DATATYPES[reference.dtype], LIMIT)
+class _Gauge:
+    """The error of one output."""
 
+    def __init__(self, name: str, references: list[Array], tolerance: float | None) -> None:
+        self.name, self._references = name, references
+        self._limit = tolerance or _HALF_LIMITS.get(DATATYPES[references[0].dtype], LIMIT)
+        self._error = 0.0
+        self._case: int | None = None
+        self._axes = _fixed_axes(references)
+        self._gaps: dict[int, Array] = {}
+        """Along each of those axes, the widest gap in each column."""
 
-def _output_error(pairs: list[tuple[Array, Array]], limit: float) -> float:
-    if any(a.shape != b.shape or a.dtype != b.dtype for a, b in pairs):
-        return math.inf
-    if all(np.array_equal(a, b) for a, b in pairs):
-        return 0.0
-    if DATATYPES[pairs[0][1].dtype] not in FLOATS:
-        return math.inf
+    def add(self, case: int, result: Array) -> None:
+        error = self._measure(result, self._references[case])
+        if error > self._error:
+            self._error, self._case = error, case
 
-    ordinary = []
-    for result, reference in pairs:
-        a, b = result.astype(np.float64), reference.astype(np.float64)
-        special = ~(np.abs(b) < _MASK_FILL)
-        matches = np.allclose(a[special], b[special], limit, 0, equal_nan=True)
-        if not matches or not np.isfinite(a[~special]).all():
-            return math.inf
-        ordinary.append((np.where(special, 0, a), np.where(special, 0, b)))
-    return max([*(_error(a, b) for a, b in ordinary), *_small_column_errors(ordinary)])
-
-
-def _error(a: Array, b: Array) -> float:
-    if np.array_equal(a, b):
-        return 0.0
-    # Scaled first, so that squaring neither overflows nor vanishes.
-    scale = max(np.abs(a).max(), np.abs(b).max())
-    gap, size = (a - b) / scale, np.linalg.norm(b / scale)
-    return float(max(np.linalg.norm(gap) / size if size else math.inf, np.abs(gap).max()))
-
-
-def _small_column_errors(pairs: list[tuple[Array, Array]]) -> Iterator[float]:
-    """Judge small columns apart from large ones (scores beside boxes), along any fixed axis."""
-    ranks = {b.ndim for _, b in pairs}
-    rank = ranks.pop()
-    for axis in range(min(1, rank - 1), rank) if rank and not ranks else ():
-        widths = {b.shape[axis] for _, b in pairs}
-        if len(widths) > 1 or (width := widths.pop()) < 2:
-            continue
-        a, b = (
-            np.concatenate([np.moveaxis(each, axis, -1).reshape(-1, width) for each in side])
-            for side in zip(*pairs, strict=True)
+    def difference(self) -> Difference:
+        errors = (
+            error
+            for axis, gaps in self._gaps.items()
+            for error in _column_errors(self._references, axis, gaps)
         )
-        if len(b) < _FEWEST_VALUES or not b.any():
-            continue
-        scales, gaps = np.abs(b).max(axis=0), np.abs(a - b).max(axis=0)
-        floor = _SMALLEST_SCALE * min(1.0, scales.max())
-        # A column that is mostly zero, as after a ReLU, shows nothing of its scale.
-        columns = np.flatnonzero(np.count_nonzero(b, axis=0) * 2 >= len(b))
-        columns = columns[np.argsort(scales[columns])]
-        breaks = np.flatnonzero(scales[columns[1:]] > _SCALE_GAP * scales[columns[:-1]]) + 1
-        for group in np.split(columns, breaks) if len(columns) else ():
-            yield float(gaps[group].max() / max(scales[group].max(), floor))
+        if (error := max(errors, default=0.0)) > max(self._error, self._limit):
+            return Difference(self.name, error, self._limit, None)
+        return Difference(self.name, max(error, self._error), self._limit, self._case)
+
+    def _measure(self, result: Array, reference: Array) -> float:
+        if result.shape != reference.shape or result.dtype != reference.dtype:
+            return math.inf
+        if np.array_equal(result, reference):
+            return 0.0
+        if DATATYPES[reference.dtype] not in FLOATS:
+            return math.inf
+        special = _is_special(reference)
+        got, wanted = (each[special].astype(np.float64) for each in (result, reference))
+        if not np.allclose(got, wanted, rtol=self._limit, atol=0, equal_nan=True):
+            return math.inf
+        a, b = _zeroed(result, special), _zeroed(reference, special)
+        if not np.isfinite(a).all():
+            return math.inf
+        gap = np.abs(a - b)
+        for axis in self._axes:
+            self._gaps[axis] = np.maximum(self._gaps.get(axis, 0), _peaks(gap, axis))
+        return _error(gap, b, scale=max(np.abs(a).max(), np.abs(b).max()))
+
+
+def _is_special(reference: Array) -> Array:
+    """Where it is not finite, or is the fill of a mask."""
+    return ~(np.abs(reference) < np.float32(_MASK_FILL))
+
+
+def _zeroed(array: Array, special: Array) -> Array:
+    """In 32 bits at least. No more are needed: the difference of near numbers is exact."""
+    return np.where(special, np.float32(0), array)
+
+
+def _error(gap: Array, reference: Array, scale: float) -> float:
+    if not gap.any():
+        return 0.0
+    size = _norm(reference, scale)
+    return max(_norm(gap, scale) / size if size else math.inf, float(gap.max() / scale))
+
+
+def _norm(array: Array, scale: float) -> float:
+    # Scaled first, so that squaring neither overflows nor vanishes.
+    values = np.ravel(array / scale)
+    return math.sqrt(np.einsum("i,i", values, values, dtype=np.float64))
+
+
+def _fixed_axes(references: list[Array]) -> list[int]:
+    """Those with the same columns in every case. The first is for rows, unless it is alone."""
+    shapes = {each.shape for each in references}
+    if len(set(map(len, shapes))) > 1:
+        return []
+    widths = [set(sizes) for sizes in zip(*shapes, strict=True)]
+    axes = range(len(widths) > 1, len(widths))
+    return [axis for axis in axes if len(widths[axis]) == 1 and min(widths[axis]) > 1]
+
+
+def _column_errors(references: list[Array], axis: int, gaps: Array) -> Iterator[float]:
+    """Judge small columns apart from large ones, such as scores beside boxes."""
+    scales, nonzero = np.zeros_like(gaps), np.zeros(len(gaps), np.int64)
+    for reference in references:
+        sizes = np.abs(_zeroed(reference, _is_special(reference)))
+        scales = np.maximum(scales, _peaks(sizes, axis))
+        nonzero += np.count_nonzero(sizes, _other_axes(sizes, axis))
+    values = sum(each.size for each in references) // len(gaps)
+    if values < _FEWEST_VALUES:
+        return
+    floor = _SMALLEST_SCALE * min(1.0, float(scales.max()))
+    # A column that is mostly zero, as after a ReLU, shows nothing of its scale.
+    columns = np.flatnonzero(nonzero * 2 >= values)
+    columns = columns[np.argsort(scales[columns])]
+    breaks = np.flatnonzero(scales[columns[1:]] > _SCALE_GAP * scales[columns[:-1]]) + 1
+    for group in np.split(columns, breaks) if len(columns) else ():
+        yield float(gaps[group].max()) / max(float(scales[group].max()), floor)
+
+
+def _peaks(sizes: Array, axis: int) -> Array:
+    return np.asarray(sizes.max(_other_axes(sizes, axis), initial=0))
+
+
+def _other_axes(array: Array, axis: int) -> tuple[int, ...]:
+    return tuple(other for other in range(array.ndim) if other != axis)

@@ -1,13 +1,15 @@
 """Whether an engine's answers are good enough: the same as the original's, or within tolerance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.trials.cases import Case
+from tensorkiln.compiler.trials.cases import Case, copied, shapes_of
 from tensorkiln.compiler.trials.compare import worst_difference
+from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.engine import Runner
 from tensorkiln.tensors import Tensors
 
@@ -18,22 +20,39 @@ class Judgement:
     error: float | None
     """None where it is not a matter of degree."""
     fault: str | None
-    agreement: float | None = None
+    tolerance: float | None
+    agreement: float | None
 
 
 def judge(engine: Runner, cases: Sequence[Case], tolerance: float | None = None) -> Judgement:
-    results = [engine.run(case.inputs, spread=i % 4 != 0) for i, case in enumerate(cases)]
-    references = [case.outputs for case in cases]
-    difference = worst_difference(results, references, tolerance)
-    fault = None
-    if not difference.acceptable:
-        pairs = zip(cases, results, strict=True)
-        wrong = (
-            c for c, r in pairs if not worst_difference([r], [c.outputs], tolerance).acceptable
-        )
-        fault = str(difference) + next((f", on {case.label}" for case in wrong), "")
-    error = difference.error if math.isfinite(difference.error) else None
-    return Judgement(len(cases), error, fault, tolerance and _top1_agreement(results, references))
+    scores = _scores_output(cases) if tolerance else None
+    same_class: list[bool] = []
+
+    def results() -> Iterator[Tensors]:
+        for number, case in enumerate(cases):
+            # An engine may have other kernels for one core than for all.
+            result = engine.run(copied(case.inputs), spread=number % 4 != 0)
+            if scores and result[scores].shape == case.outputs[scores].shape:
+                same_class.extend(result[scores].argmax(1) == case.outputs[scores].argmax(1))
+            yield result
+
+    difference = worst_difference(results(), [case.outputs for case in cases], tolerance)
+    where = "" if difference.case is None else f", on {cases[difference.case].label}"
+    return Judgement(
+        cases=len(cases),
+        error=difference.error if math.isfinite(difference.error) else None,
+        fault=None if difference.acceptable else f"{difference}{where}",
+        tolerance=tolerance,
+        agreement=float(np.mean(same_class)) if same_class else None,
+    )
+
+
+def missed_refusal(engine: Runner, refused: Sequence[Tensors]) -> str | None:
+    for inputs in refused:
+        with suppress(InferenceFailed):
+            engine.run(inputs, spread=True)
+            return f"answers for {shapes_of(inputs)}, unlike the original"
+    return None
 
 
 def breakdown(engine: Runner, cases: Sequence[Case]) -> str | None:
@@ -48,12 +67,10 @@ def breakdown(engine: Runner, cases: Sequence[Case]) -> str | None:
     return None
 
 
-def _top1_agreement(results: Sequence[Tensors], references: Sequence[Tensors]) -> float | None:
-    """The first output that is a matrix of floats is taken for the scores of classes."""
-    for name, example in references[0].items():
-        if example.dtype.kind == "f" and example.ndim == 2 and example.shape[1] > 1:
-            pairs = [(a[name], b[name]) for a, b in zip(results, references, strict=True)]
-            if all(a.shape == b.shape and b.ndim == 2 and b.size for a, b in pairs):
-                same = np.concatenate([a.argmax(axis=1) == b.argmax(axis=1) for a, b in pairs])
-                return float(same.mean())
+def _scores_output(cases: Sequence[Case]) -> str | None:
+    """The first that is a matrix of floats is taken for the scores of classes."""
+    for name in cases[0].outputs:
+        arrays = (case.outputs[name] for case in cases)
+        if all(each.dtype.kind == "f" and each.ndim == 2 and each.shape[1] > 1 for each in arrays):
+            return name
     return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorkiln.compiler.trials.cases import Case, Trials
+from tensorkiln.compiler.trials.cases import Case, Trials, copied, shapes_of
 from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.compiler.trials.generate import MASK_KINDS, Generator, Kind, Layout
 from tensorkiln.errors import InferenceFailed, InvalidModel, StatefulModel
@@ -23,11 +23,11 @@ _PLAN: tuple[tuple[int, int, tuple[Kind, ...]], ...] = (
 # For a model that takes no random values, such as one whose input is a shape or a scale.
 _MILD_KINDS: tuple[Kind, ...] = ("unit", "ones", "zeros")
 
-_MANY_ROWS, _SMALL_ROW = 129, 64
+_MANY_ROWS, _SMALL_ROW, _MANY_ROWS_BYTES = 129, 64, 64 << 20
 # A length past most models' limits, tried only on those that are quick.
 _LONG, _QUICK_SECONDS = 1100, 0.05
 
-_SAMPLES_SECONDS = 10
+_SAMPLES_SECONDS, _SAMPLES_BYTES = 10, 1 << 30
 _SEARCH_SECONDS = 10
 # Where inputs that run are already known, other shapes are only a bonus.
 _BONUS_SECONDS = 1
@@ -92,24 +92,26 @@ class _Runner:
 
     def _run_many_rows(self) -> None:
         """A few rows of a few numbers are too few values to tell two computations apart."""
-        first, specs = self.trials.cases[0].inputs, self._original.signature.required
-        layout = {spec.name: first[spec.name].shape for spec in specs}
+        first, specs = self.trials.cases[0], self._original.signature.required
+        layout = {spec.name: first.inputs[spec.name].shape for spec in specs}
+        # Small rows may have large answers, all of which are kept.
+        rows = min(_MANY_ROWS, max(1, _MANY_ROWS_BYTES // max(1, first.nbytes)))
         if all(math.prod(shape[1:]) <= _SMALL_ROW for shape in layout.values()):
             for spec in specs:
-                taller = (_MANY_ROWS, *layout[spec.name][1:])
+                taller = (rows, *layout[spec.name][1:])
                 if layout[spec.name] and spec.admits(taller):
                     layout[spec.name] = taller
             for kind in ("normal", "large", "negative", "wide"):
                 self._try(kind, self._generator.fill(layout, kind))
 
     def run_samples(self, samples: list[Tensors]) -> None:
-        deadline = time.monotonic() + _SAMPLES_SECONDS
+        deadline, room = time.monotonic() + _SAMPLES_SECONDS, _SAMPLES_BYTES
         for number, inputs in enumerate(samples, 1):
             # The user's own inputs are given all the time that they need.
             if not self._try(f"sample {number}", inputs, real=True):
                 raise InvalidModel(f"samples does not run; {self.trials.failure}")
-            self.trials.samples = number
-            if time.monotonic() > deadline:
+            room -= self.trials.cases[-1].nbytes
+            if time.monotonic() > deadline or room < 0:
                 break
 
     def run_overrides(self) -> None:
@@ -169,10 +171,7 @@ class _Runner:
         engine = original.imported.reference if real and original.imported else original.engine
         start = time.perf_counter()
         try:
-            # Copied, because a model may write into its inputs.
-            outputs = engine.run(
-                {name: array.copy() for name, array in inputs.items()}, spread=True
-            )
+            outputs = engine.run(copied(inputs), spread=True)
         except InferenceFailed as error:
             self._wasted += time.perf_counter() - start
             if real or not trials.cases:
@@ -180,14 +179,14 @@ class _Runner:
             return False
         if trials.cases:  # The first run also pays for setting up.
             trials.slowest = max(trials.slowest, time.perf_counter() - start)
-        shapes = ", ".join(str(list(array.shape)) for array in list(inputs.values())[:4])
-        trials.cases.append(Case(f"{label} inputs of shape {shapes}", inputs, outputs, real))
+        label = f"{label} inputs of shape {shapes_of(inputs)}"
+        trials.cases.append(Case(label, inputs, outputs, real))
         return True
 
 
 def _require_same_answer_twice(original: Original, case: Case) -> None:
     """Catches state that the format's own check did not find."""
-    again = original.engine.run({n: np.array(a) for n, a in case.inputs.items()}, spread=True)
+    again = original.engine.run(copied(case.inputs), spread=True)
     if not (difference := worst_difference([again], [case.outputs])).acceptable:
         raise StatefulModel(
             f"the model answers the same inputs differently after other calls ({difference}); "

@@ -1,14 +1,11 @@
 """Holds the quickest proven engine so far, and decides whether another is quicker."""
 
 import math
-import shutil
 import time
-from collections.abc import Sequence
 
 from tensorkiln.compiler.designs import OPENVINO, Design
-from tensorkiln.compiler.trials.cases import Case
 from tensorkiln.compiler.tuning.timing import Stopwatch, Timing
-from tensorkiln.compiler.workshop import Built, Proven, Workshop
+from tensorkiln.compiler.workshop import Proven, Workshop
 from tensorkiln.runtimes.ort import explain
 
 # The seconds in which new designs may be started.
@@ -28,48 +25,53 @@ _REMATCHES = 3
 
 class Contest:
     def __init__(self, workshop: Workshop, first: Proven, *, batching: bool) -> None:
-        task = workshop.task
+        task, device = workshop.task, first.design.device
         self.workshop = workshop
-        self.stopwatch = Stopwatch(workshop.trials, task.device, batching=batching)
-        self.best, self.timing = first, self.stopwatch.time(first.built.engine)
+        self._on_gpu = device == "cuda"
+        self._stopwatch = Stopwatch(workshop.trials, device, batching=batching)
+        self.best, self.timing = first, self._stopwatch.time(first.engine)
         self._note(first, self.timing)
-        # It may be needed to back the winner.
-        self._first_folder = first.built.folder
         self.provisional = False
         """A quicker engine may have been missed, for lack of time or of quiet."""
-        seconds = _SECONDS[task.device] + (_TOLERANCE_SECONDS if task.options.tolerance else 0)
+        seconds = _SECONDS[device] + (_TOLERANCE_SECONDS if task.options.tolerance else 0)
         self._deadline = time.monotonic() + (_THOROUGH_SECONDS if task.thorough else seconds)
 
-    def has_time(self, design: Design) -> bool:
-        """If not, the report says so."""
+    @property
+    def most_values(self) -> int | None:
+        """In the largest batch that pays, if a larger one was clearly seen not to."""
+        rows = None if self._on_gpu or self.timing.busy else self.timing.enough_rows
+        return rows and rows * self._stopwatch.item_values
+
+    def admit(self, design: Design) -> bool:
+        """Once the time is up, the design is listed as not tried."""
         if time.monotonic() < self._deadline:
             return True
-        self.provisional = not self.workshop.task.thorough
-        later = "; it will be in the background" if self.provisional else ""
-        self.workshop.enter(design, f"not tried, for lack of time{later}")
+        if self.workshop.task.thorough:
+            self.workshop.enter(design, "not tried, for lack of time")
+        else:
+            self.workshop.enter(design, "not tried, for lack of time; it will be in the background")
+            self.provisional = True
         return False
 
-    def challenge(
-        self, design: Design, built: Built | None = None, samples: Sequence[Case] = ()
-    ) -> Proven | None:
-        """Return the challenger if it was proven, whether or not it won."""
-        if not (built or self.has_time(design)):
-            return None
-        proven = self.workshop.attempt(design, stages=None, built=built, samples=samples)
-        if proven is None:
-            return None
+    def challenge(self, design: Design) -> Proven | None:
+        """Return the challenger if it was proven and timed, whether or not it won."""
+        proven = self.workshop.attempt(design) if self.admit(design) else None
+        return proven if proven and self.race(proven) else None
+
+    def race(self, challenger: Proven) -> bool:
+        """Keep the quicker of it and the best so far. False if it did not finish."""
         try:
-            self._duel(proven)
+            self._duel(challenger)
         # Capturing a CUDA graph fails in the runtime's own classes.
         except Exception as error:
-            proven.candidate.rejected = f"it failed while it was timed: {explain(error)}"
-            return None
-        return proven
+            challenger.candidate.rejected = f"it failed while it was timed: {explain(error)}"
+            return False
+        return True
 
     def _duel(self, challenger: Proven) -> None:
-        engine, design = challenger.built.engine, challenger.built.design
-        timing = self.stopwatch.time(engine)
-        margin = _margin(design, self.best.built.design)
+        engine, design = challenger.engine, challenger.design
+        timing = self._stopwatch.time(engine)
+        margin = _margin(design, self.best.design)
 
         def lead() -> float:
             return self._score(timing) / self._score(self.timing) / margin
@@ -77,30 +79,25 @@ class Contest:
         # By turns, so that a drift of the machine falls on both.
         for _ in range(_REMATCHES):
             if 1 / _CLOSE < lead() < _CLOSE:
-                self.timing = self.stopwatch.time_again(self.best.built.engine, self.timing)
-                timing = self.stopwatch.time_again(engine, timing)
+                self.timing = self._stopwatch.time_again(self.best.engine, self.timing)
+                timing = self._stopwatch.time_again(engine, timing)
         if 1 / _CLOSE < lead() < _CLOSE and (timing.busy or self.timing.busy):
             self.provisional = True
         self._note(self.best, self.timing)
         self._note(challenger, timing)
-        loser = challenger
         if lead() > 1:
-            loser, self.best, self.timing = self.best, challenger, timing
-            loser.candidate.rejected = f"beaten by the candidate {design.name!r}"
+            self.best.candidate.rejected = f"beaten by the candidate {design.name!r}"
+            self.best, self.timing = challenger, timing
         else:
             how = f"not {margin - 1:.0%} faster" if lead() * margin > 1 else "slower"
-            loser.candidate.rejected = f"{how} than the candidate {self.best.candidate.name!r}"
-        if loser.built.folder != self._first_folder:
-            shutil.rmtree(loser.built.folder)
+            challenger.candidate.rejected = f"{how} than the candidate {self.best.design.name!r}"
 
     def _score(self, timing: Timing) -> float:
         """A GPU is rarely full, so there the time of one item counts as much as the rate."""
-        on_gpu = self.workshop.task.device == "cuda"
-        return math.sqrt(timing.rate / timing.seconds[1]) if on_gpu else timing.rate
+        return math.sqrt(timing.rate / timing.seconds[1]) if self._on_gpu else timing.rate
 
     def _note(self, proven: Proven, timing: Timing) -> None:
-        task = self.workshop.task
-        streams = task.cores if task.device == "cpu" else 1
+        streams = 1 if self._on_gpu else self.workshop.task.cores
         proven.candidate.items_per_second = float(f"{timing.rate * streams:.4g}")
         proven.candidate.latency_ms = float(f"{timing.seconds[1] * 1000:.3g}")
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import onnx
 
-from tensorkiln.compiler.designs import EXTENDED, LADDER, OPENVINO, Design
+from tensorkiln.compiler.designs import ALL, EXTENDED, OPENVINO, Design
 from tensorkiln.compiler.rewrites import rewritten
 from tensorkiln.compiler.rewrites.fusion import fuse, may_be_transformer
 from tensorkiln.compiler.tuning.contest import Contest
@@ -20,23 +20,23 @@ _HINTS = {"bf16": "bf16", "fp16": "f16"}
 
 
 def challenge_on_cpu(contest: Contest) -> None:
-    workshop, first = contest.workshop, contest.best.built.design
+    workshop, first = contest.workshop, contest.best.design
     model, tolerance = workshop.imported.model, workshop.task.options.tolerance
     if contest.timing.seconds[1] < _WORTHWHILE_SECONDS and not tolerance:
         return
-    openvino = Design(OPENVINO, first.source, LADDER[0], OPENVINO)
+    openvino = Design(OPENVINO, first.source, ALL, "cpu", OPENVINO)
     if obstacle := _obstacle_to_openvino(workshop):
         workshop.enter(openvino, obstacle)
     # Only what is right at full precision is trusted with less.
     trusted = not obstacle and contest.challenge(openvino) is not None
 
-    if tolerance and workshop.plain.precision == "fp32":
+    if tolerance and workshop.precision == "fp32":
         halves = [_try_half(contest, openvino, half, trusted=trusted) for half in _HINTS]
         bases = [*filter(None, halves), (openvino if trusted else first, 0.0)]
         challenge_with_int8(contest, bases)
-    if contest.best.built.design.lowered_to:
+    if contest.best.design.lowered_to:
         return
-    if first.optimization is LADDER[0] and any(node.op_type == "Conv" for node in model.graph.node):
+    if first.optimization is ALL and any(node.op_type == "Conv" for node in model.graph.node):
         # The level above changes the layout of convolutions, which does not always pay.
         contest.challenge(replace(first, name=EXTENDED.name, optimization=EXTENDED))
     if may_be_transformer(model):
@@ -72,9 +72,9 @@ def _obstacle_to_openvino(workshop: Workshop) -> str | None:
     model, signature = workshop.imported.model, workshop.trials.signature
     if not find_spec(OPENVINO):
         return "not installed; the `openvino` extra brings it"
-    if workshop.plain.precision != "fp32" or _has_doubles(model) or _has_wide_integers(model):
+    if workshop.precision != "fp32" or _has_doubles(model) or _has_wide_integers(model):
         return "it would not keep to the model's own types"
-    if not workshop.plain.steady:
+    if not workshop.steady:
         return "which ops run, or on what sizes, depends on the inputs' values"
     ids = traits.hints_of(model).table_sizes
     for spec in (spec for spec in signature.inputs if not spec.unused):

@@ -14,7 +14,7 @@ _NO_GRAPHS = ("BYTES", "BF16")
 
 
 def challenge_on_gpu(contest: Contest) -> None:
-    workshop, design = contest.workshop, contest.best.built.design
+    workshop, design = contest.workshop, contest.best.design
     model = workshop.imported.model
     graphs = replace(design, name=f"{design.name}, CUDA graphs", cuda_graphs=True)
     if obstacle := _obstacle_to_graphs(workshop):
@@ -25,7 +25,7 @@ def challenge_on_gpu(contest: Contest) -> None:
         source = cache(partial(rewritten, design.source(), fuse))
         if contest.challenge(fused := replace(design, name=f"{design.name}, fused", source=source)):
             design = fused
-    if not workshop.task.options.tolerance or workshop.plain.precision != "fp32":
+    if not workshop.task.options.tolerance or workshop.precision != "fp32":
         return
 
     # Tensor cores want a convolution's channels last.
@@ -46,7 +46,7 @@ def _lowered(design: Design, precision: str, settings: dict[str, str | int]) -> 
 
 def _obstacle_to_graphs(workshop: Workshop) -> str | None:
     signature = workshop.trials.signature
-    if not workshop.plain.steady:
+    if not workshop.steady:
         return "which kernels run, or on what sizes, depends on the inputs' values"
     for spec in (*signature.inputs, *signature.outputs):
         if spec.datatype in _NO_GRAPHS:

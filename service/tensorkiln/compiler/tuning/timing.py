@@ -13,9 +13,9 @@ from tensorkiln.runtimes.engine import Engine
 from tensorkiln.runtimes.loading import prepare
 from tensorkiln.tensors import Tensors
 
-_CPU_ROWS = (1, 2, 4, 8, 16, 32, 64)
+_CPU_BATCHES = (2, 4, 8, 16, 32, 64)
 # Each size costs a CUDA graph.
-_GPU_ROWS = (1, 32)
+_GPU_BATCHES = (32,)
 # The server does not let a batch grow longer than this.
 _LONGEST_SECONDS = 0.1
 _FEWEST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 3, 0.002, 0.5
@@ -23,6 +23,7 @@ _FEWEST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 3, 0.002, 0.5
 _CAPPABLE_SECONDS = 0.005
 _AS_QUICK = 0.97
 _BUSY = 1.3
+# Of a batch's inputs and outputs together.
 _MOST_BYTES = 64 << 20
 
 
@@ -52,9 +53,11 @@ class Stopwatch:
         inputs = {name: array for name, array in cases[0].inputs.items() if name in required}
         self._item = {name: array[:1] for name, array in inputs.items()} if batching else inputs
         self.item_values = sum(array.size for array in self._item.values())
-        size = sum(array.nbytes for array in self._item.values())
-        sizes = _GPU_ROWS if device == "cuda" else _CPU_ROWS
-        self._sizes = [n for n in sizes if n == 1 or (batching and n * size <= _MOST_BYTES)]
+        self._sizes = [1]
+        if batching:
+            row_bytes = sum(a[:1].nbytes for a in (*inputs.values(), *cases[0].outputs.values()))
+            sizes = _GPU_BATCHES if device == "cuda" else _CPU_BATCHES
+            self._sizes += (rows for rows in sizes if rows * row_bytes <= _MOST_BYTES)
         # CPU time does not count the turns of other processes. A GPU's work is not in it.
         self._clock = time.perf_counter if device == "cuda" else time.process_time
 

@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,7 +34,7 @@ def challenge_with_int8(contest: Contest, bases: Sequence[tuple[Design, float]])
     if not held_out:
         workshop.enter(entry, "it takes two samples at least: one to calibrate and one to judge")
         return
-    if not contest.has_time(entry):
+    if not contest.admit(entry):
         return
     try:
         runs, strict = [case.inputs for case in calibration], plainest.runtime != OPENVINO
@@ -69,18 +68,18 @@ class _Search:
         workshop, most = self._contest.workshop, len(self._ranking.layers)
         aim = _HEADROOM * self.tolerance
         for _ in range(_TRIES):
-            if not most or not self._contest.has_time(self._design(most)):
+            if not most or not self._contest.admit(self._design(most)):
                 break
             built, count, error = self._most_within(aim, most, steering)
             if built is None:
                 reason = "even the least sensitive layer takes it too near the tolerance or past it"
                 workshop.enter(self._design(1), reason)
                 break
-            if self._contest.challenge(built.design, built, held_out):
+            proven = workshop.prove(built, held_out)
+            if proven and self._contest.race(proven):
                 return count / len(self._ranking.layers)
-            missed_by = (
-                workshop.report.candidates[-1].error or 2 * self.tolerance
-            ) / self.tolerance
+            held_out_error = workshop.report.candidates[-1].error
+            missed_by = held_out_error / self.tolerance if held_out_error else 2
             aim, most = _HEADROOM * error / max(missed_by, 1), count - 1
         return 0
 
@@ -102,13 +101,10 @@ class _Search:
                 count = max(1, count // 2)
             built = self._contest.workshop.build(self._design(count))
             error = judge(built.engine, cases, self.tolerance).error
-            spare: Built | None = built
             if error is not None and error <= aim:
-                low, best, best_error, spare = count, built, error, best
+                low, best, best_error = count, built, error
             else:
                 high = count - 1
-            if spare:
-                shutil.rmtree(spare.folder)
             self._rescale(count, error, room)
         return best, low, best_error
 
