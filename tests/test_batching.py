@@ -208,11 +208,12 @@ def test_running_catches_an_engine_that_couples_what_its_graph_did_not(function)
 @pytest.mark.parametrize("steady", [True, False])
 def test_waiting_requests_share_a_run_by_shape(steady):
     engine = Function(np.negative)
-    info = EngineInfo.model_construct(
+    engine.info = EngineInfo.model_construct(
         batching=True, steady=steady, device="cpu", runtime="onnxruntime"
     )
     spec = TensorSpec(name="x", datatype="FP32", shape=(-1, -1))
-    batcher = Batcher(engine, info, Signature(inputs=[spec], outputs=[]))
+    engine.signature = Signature(inputs=[spec], outputs=[])
+    batcher = Batcher(engine)
     arrays = [np.full((1, 2 + value % 2), value, np.float32) for value in range(40)]
 
     async def rounds():

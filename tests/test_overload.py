@@ -218,7 +218,7 @@ def test_large_json_is_converted_in_another_process(server, double):
     refusal = double.post({"x": x.astype(np.float64)}, binary=False).json()
     assert (refusal["code"], "expected FP32" in refusal["error"]) == ("invalid_tensor", True)
     children = server.api_process().children()
-    assert any("tensorkiln.serving.converter" in child.cmdline() for child in children)
+    assert any("tensorkiln.serving.helpers" in child.cmdline() for child in children)
 
 
 def test_the_settings_bound_the_time_of_a_request_and_the_work_in_a_queue(start):

@@ -22,9 +22,10 @@ class Gated:
         self._runs = queue.Queue()
         # On a GPU, so that nothing runs on the loop.
         usual = {"batching": True, "steady": True, "device": "cuda", "runtime": "test"}
-        info = EngineInfo.model_construct(**usual | info)
+        self.info = EngineInfo.model_construct(**usual | info)
         spec = TensorSpec(name="x", datatype="INT64", shape=(-1, -1))
-        self.batcher = Batcher(self, info, Signature(inputs=[spec], outputs=[]))
+        self.signature = Signature(inputs=[spec], outputs=[])
+        self.batcher = Batcher(self)
         self.results = {}
 
     def run(self, inputs, *, spread=False, cancel=None):
@@ -40,7 +41,7 @@ class Gated:
         self.results[number] = result = asyncio.get_running_loop().create_future()
         inputs = {"x": np.full((1, width), number)}
         # As if it had been timed, so that its batches do not depend on this machine's speed.
-        self.batcher.place(inputs)[0].seconds_per_row = 1e-4
+        self.batcher.lanes.place(inputs)[0].seconds_per_row = 1e-4
         return scheduler.submit(self.batcher, inputs, result.set_result, priority)
 
     async def next_run(self):
@@ -130,7 +131,6 @@ async def test_a_job_that_is_withdrawn_does_not_fail_the_others_of_its_run():
 async def test_endless_runs_past_their_room_are_put_off_and_do_not_fail(monkeypatch):
     monkeypatch.setattr("tensorkiln.serving.scheduler._STRAY_SECONDS", 0.01)
     scheduler, engine = Scheduler(cores=1), Gated(steady=False, most_values=1)
-    engine.batcher.seconds_per_job = 1e-4
     for number in range(6):
         engine.ask(scheduler, number)
     runs = [await engine.next_run() for _ in range(6)]

@@ -1,54 +1,19 @@
-"""Sorts one engine's requests into lanes of those that cost alike, and runs them together."""
+"""One engine's waiting requests: it makes batches of them, and learns what they cost."""
 
-import math
 from collections import deque
-from collections.abc import Callable
-from typing import TypeAlias
+from time import monotonic
 
-import msgspec
-import numpy as np
-
-from tensorkiln.documents import MERGED_RANK, EngineInfo
-from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Cancel
+from tensorkiln.runtimes import ort
+from tensorkiln.serving.batch import LAST_PRIORITY, Batch, Job
 from tensorkiln.serving.engines.managed import ManagedEngine
-from tensorkiln.tensors import FREE, Shape, Signature, Tensors
+from tensorkiln.serving.lanes import INLINE_SECONDS, Lane, Lanes
+from tensorkiln.tensors import Tensors
 
-Result: TypeAlias = Tensors | Exception
-Shapes: TypeAlias = tuple[tuple[str, Shape], ...]
-
-_REMEMBERED_SHAPES = 4096
-
-
-class Lane:
-    """What is known of the requests of one shape or, if they may merge, of one shape of row."""
-
-    def __init__(self, *, merges: bool, most_rows: int | None = None) -> None:
-        self.merges, self.most_rows = merges, most_rows
-        self.running_rows = 0
-        self.seconds_per_row: float | None = None
-        self.cheap_rows = 0
-        """The most rows that are known to cost less than a hand-off to a thread."""
+# One freak of a request must not make the queue look full for those that follow.
+_MOST_SURPRISE, _SMOOTHING = 8, 8
 
 
-class Job(msgspec.Struct, eq=False):
-    """One request's part in a run."""
-
-    inputs: Tensors
-    rows: int
-    done: Callable[[Result], None] | None
-    """None once it has been called, or the job withdrawn."""
-    queue: "Queue | None" = None
-    """Where it waits, while it does."""
-    alone: bool = False
-    """It was in a merged run that went wrong, and may be why."""
-    started: float = 0
-    ended: float = 0
-    batch_rows: int = 0
-    """The size of its run, in just one job of each run."""
-
-
-class Queue:
+class _Queue:
     """The waiting jobs of one lane and one priority, oldest first."""
 
     def __init__(self, lane: Lane, priority: int) -> None:
@@ -56,87 +21,118 @@ class Queue:
         self.jobs: deque[Job] = deque()
         self.rows = 0
 
-    def take(self, most_rows: int) -> tuple[list[Job], int]:
-        """The oldest job, with as many of the next as fit. Also their rows."""
+    def take(self, most_rows: int) -> Batch:
+        """The oldest job, with as many of the next as fit."""
         jobs = self.jobs
-        batch = [jobs.popleft()]
-        rows = batch[0].rows
-        if self.lane.merges and not batch[0].alone:
+        taken = [jobs.popleft()]
+        rows = taken[0].rows
+        if self.lane.merges and not taken[0].alone:
             while jobs and rows + jobs[0].rows <= most_rows:
                 rows += jobs[0].rows
-                batch.append(jobs.popleft())
-        for job in batch:
-            job.queue = None
+                taken.append(jobs.popleft())
         self.rows -= rows
-        return batch, rows
+        return Batch(self.lane, taken, rows)
 
 
 class Batcher:
-    """It belongs to the event loop. Only `execute` may run elsewhere."""
+    """It belongs to the event loop. When its batches run is up to the scheduler."""
 
-    def __init__(self, engine: ManagedEngine, info: EngineInfo, signature: Signature) -> None:
-        self.engine, self.info, self.signature = engine, info, signature
-        self.queues: dict[tuple[Lane, int], Queue] = {}
-        """Exactly those that hold jobs, in the order of their turns."""
+    def __init__(self, engine: ManagedEngine) -> None:
+        self.engine, self.info = engine, engine.info
+        self.lanes = Lanes(engine.info, engine.signature)
+        self.seconds_per_job = 0.0
+        """The usual cost, or 0 before the first answer."""
         self.running = self.strays = 0
         self.seconds_spent = 0.0
-        self.seconds_per_job = 0.0
-        self._required = {spec.name for spec in signature.required}
-        self._any_rank = {spec.name for spec in signature.required if spec.shape is None}
-        self._places: dict[Shapes, tuple[Lane, int]] = {}
-        self._merging: dict[Shapes, Lane] = {}
+        self._queues: dict[tuple[Lane, int], _Queue] = {}
+        """Exactly those that hold jobs, in the order of their turns."""
 
-    def place(self, inputs: Tensors) -> tuple[Lane, int]:
-        """The lane for these inputs, and how many rows they count as."""
-        shapes = tuple([(name, array.shape) for name, array in inputs.items()])
-        return self._places.get(shapes) or self._new_place(shapes)
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._queues)
 
-    def execute(self, batch: list[Job], spread: bool, cancel: Cancel | None) -> list[Tensors]:
-        if len(batch) == 1:
-            return [self.engine.run(batch[0].inputs, spread=spread, cancel=cancel)]
-        names = batch[0].inputs
-        merged = {name: np.concatenate([job.inputs[name] for job in batch]) for name in names}
-        outputs = self.engine.run(merged, spread=spread, cancel=cancel).items()
-        results = []
-        start = 0
-        for job in batch:
-            end = start + job.rows
-            results.append({name: array[start:end] for name, array in outputs})
-            start = end
-        if any(len(array) != start for _, array in outputs):
-            raise InferenceFailed("an output does not have a row for each row of the inputs")
-        return results
+    @property
+    def has_fresh_jobs(self) -> bool:
+        """Some that have not been put off."""
+        return any(priority < LAST_PRIORITY for _, priority in self._queues)
 
-    def _new_place(self, shapes: Shapes) -> tuple[Lane, int]:
-        if len(self._places) == _REMEMBERED_SHAPES:
-            self._places.clear()
-            self._merging.clear()
-        if self._may_merge(shapes):
-            row_shapes = tuple(sorted((name, shape[1:]) for name, shape in shapes))
-            values, most = sum(math.prod(shape) for _, shape in row_shapes), self.info.most_values
-            lane = Lane(merges=True, most_rows=most and max(1, most // values))
-            place = self._merging.setdefault(row_shapes, lane), shapes[0][1][0]
+    @property
+    def seconds_queued(self) -> float:
+        return self.seconds_per_job * sum(len(queue.jobs) for queue in self._queues.values())
+
+    def add(self, job: Job, *, first: bool = False) -> None:
+        key = job.lane, job.priority
+        queue = self._queues.get(key) or self._queues.setdefault(key, _Queue(*key))
+        queue.rows += job.rows
+        if first:
+            queue.jobs.appendleft(job)
         else:
-            place = Lane(merges=False), 1
-        self._places[shapes] = place
-        return place
+            queue.jobs.append(job)
 
-    def _may_merge(self, shapes: Shapes) -> bool:
-        """The proof of independence covers just the required inputs, with equal rows in each."""
-        return (
-            self.info.batching
-            and {name for name, _ in shapes} == self._required
-            and all(len(shape) == MERGED_RANK for name, shape in shapes if name in self._any_rank)
-            and len({shape[0] for _, shape in shapes}) == 1
-            and all(0 not in shape for _, shape in shapes)
-            and (not self.info.batching_aligned or self._is_aligned(dict(shapes)))
-        )
+    def remove(self, job: Job) -> bool:
+        """False if it is not waiting."""
+        key = job.lane, job.priority
+        try:
+            (queue := self._queues[key]).jobs.remove(job)
+        except (KeyError, ValueError):
+            return False
+        queue.rows -= job.rows
+        if not queue.jobs:
+            del self._queues[key]
+        return True
 
-    def _is_aligned(self, shapes: dict[str, Shape]) -> bool:
-        free = {
-            (axis, shapes[spec.name][axis])
-            for spec in self.signature.required
-            for axis, size in enumerate(spec.shape or (FREE,) * MERGED_RANK)
-            if size == FREE
-        }
-        return len(free) == len(dict(free))
+    def take(self, streams: int) -> Batch:
+        queue = min(self._queues.values(), key=_priority)
+        return self._take(queue, queue.lane.share(queue.rows, streams))
+
+    def take_inline(self) -> Batch | None:
+        """A batch that is cheap enough for the event loop, if there is one."""
+        cheap = [q for q in self._queues.values() if q.jobs[0].rows <= q.lane.inline_rows]
+        if not (cheap and self.engine.loaded):
+            return None
+        queue = min(cheap, key=_priority)
+        return self._take(queue, queue.lane.inline_rows)
+
+    def take_all(self) -> list[Job]:
+        queues, self._queues = self._queues, {}
+        return [job for queue in queues.values() for job in queue.jobs]
+
+    def run_inline(self, lane: Lane, inputs: Tensors, rows: int) -> Tensors:
+        """Run at once what is merged already, and within the lane's `inline_rows`."""
+        started = monotonic()
+        outputs = self.engine.run(inputs)
+        self._learn_inline_rows(lane, rows, monotonic() - started)
+        return outputs
+
+    def learn(self, batch: Batch) -> None:
+        # A run that failed may have stopped early, and shows nothing about the cost.
+        if isinstance(batch.outcome, Exception):
+            return
+        wall, info = batch.ended - batch.started, self.info
+        latest = wall / len(batch.jobs)
+        usual = min(self.seconds_per_job or latest, _MOST_SURPRISE * latest)
+        self.seconds_per_job = usual + (min(latest, _MOST_SURPRISE * usual) - usual) / _SMOOTHING
+        # Waiting for the interpreter lock says nothing about the model, so CPU time is the better
+        # measure. It sees nothing of a run on a GPU, in a child, or on a runtime's own threads.
+        on_this_thread = info.steady and info.device == "cpu" and info.runtime == ort.NAME
+        seconds = max(batch.cpu_seconds if on_this_thread else wall, 1e-6)
+        batch.lane.seconds_per_row = seconds / batch.rows
+        if not batch.spread:
+            self._learn_inline_rows(batch.lane, batch.rows, seconds)
+
+    def _take(self, queue: _Queue, most_rows: int) -> Batch:
+        batch, key = queue.take(most_rows), (queue.lane, queue.priority)
+        del self._queues[key]
+        if queue.jobs:
+            # At the back, so that shapes take turns.
+            self._queues[key] = queue
+        return batch
+
+    def _learn_inline_rows(self, lane: Lane, rows: int, seconds: float) -> None:
+        if 0 < seconds < INLINE_SECONDS and self.info.steady and self.info.device == "cpu":
+            # Rows are independent, so twice as many cost twice as much at most.
+            lane.inline_rows = max(lane.inline_rows, int(rows * INLINE_SECONDS / seconds))
+
+
+def _priority(queue: _Queue) -> int:
+    return queue.priority

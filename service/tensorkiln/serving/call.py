@@ -10,7 +10,7 @@ import msgspec
 from tensorkiln.errors import DeadlineExceeded, KilnError, Overloaded, TooLarge
 from tensorkiln.protocols.codec import Codec, Decoded, OtherSignature
 from tensorkiln.protocols.oip.grpc_wire import InferRequest
-from tensorkiln.serving.batcher import Job, Result
+from tensorkiln.serving.batch import Job, Result
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.counters import PENDING, PENDING_BYTES
 from tensorkiln.serving.limits import TRIFLE_BYTES
@@ -44,12 +44,12 @@ class Call(msgspec.Struct, eq=False):
 
     def begin(self) -> None:
         endpoint, message, size = self.endpoint, self.message, self.size
-        commons, cells = endpoint.commons, endpoint.tally.cells
+        traffic, cells = endpoint.traffic, endpoint.tally.cells
         cells[PENDING] += 1
         cells[PENDING_BYTES] += size
-        commons.room.held += size
-        self.deadline = self.came + commons.settings.request_timeout
-        commons.deadlines.add(self)
+        traffic.room.held += size
+        self.deadline = self.came + traffic.settings.request_timeout
+        traffic.deadlines.add(self)
         if size > AT_ONCE_TEXT:
             text = _text_in(message, endpoint.takes_strings)
             if text > AT_ONCE_TEXT or size > ON_LOOP_BYTES:
@@ -86,18 +86,18 @@ class Call(msgspec.Struct, eq=False):
             self._shorten(request.timeout, first=request.priority == 1)
         self.message, self.form, self.binary = None, request.form, request.binary
         inputs = endpoint.binding.inward(request.inputs) if endpoint.binding else request.inputs
-        self.job = endpoint.commons.scheduler.submit(
+        self.job = endpoint.traffic.scheduler.submit(
             endpoint.batcher, inputs, self._ran, request.priority
         )
 
     def _shorten(self, timeout: float, *, first: bool) -> None:
-        endpoint, commons = self.endpoint, self.endpoint.commons
+        endpoint, traffic = self.endpoint, self.endpoint.traffic
         # Were it let in, it would start just before its deadline, and the run would be wasted.
         ahead = 0 if first else endpoint.tally.cells[PENDING] - 1
-        if commons.scheduler.wait(endpoint.batcher, ahead) > timeout / 2:
+        if traffic.scheduler.wait(endpoint.batcher, ahead) > timeout / 2:
             raise endpoint.overloaded("more work than this request's timeout allows for")
         self.deadline = min(self.deadline, self.came + timeout)
-        commons.deadlines.add(self)
+        traffic.deadlines.add(self)
 
     def _ran(self, outputs: Result) -> None:
         if isinstance(outputs, Exception):
@@ -125,7 +125,7 @@ class Call(msgspec.Struct, eq=False):
 
     def _grow(self, size: int) -> None:
         """Small requests can make large answers faster than those are encoded, or read."""
-        room = self.endpoint.commons.room
+        room = self.endpoint.traffic.room
         room.check(size, mine=self.size)
         room.held += size
         self.endpoint.tally.cells[PENDING_BYTES] += size
@@ -144,7 +144,7 @@ class Call(msgspec.Struct, eq=False):
         self._end(answer)
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self.endpoint.commons.settings.max_response):
+        if size > (limit := self.endpoint.traffic.settings.max_response):
             raise TooLarge(
                 f"the answer takes {size} bytes, over the limit of {limit} that --max-response sets"
             )
@@ -171,7 +171,7 @@ class Call(msgspec.Struct, eq=False):
             self._move(error.args[0])
             return
         if self.job and self.job.done:
-            endpoint.commons.scheduler.withdraw(endpoint.batcher, self.job)
+            endpoint.traffic.scheduler.withdraw(endpoint.batcher, self.job)
         if self.conversion:
             self.conversion.cancel()
             self.conversion = None
@@ -196,11 +196,11 @@ class Call(msgspec.Struct, eq=False):
         reply(answer)
 
     def _leave(self) -> None:
-        commons, cells = self.endpoint.commons, self.endpoint.tally.cells
+        traffic, cells = self.endpoint.traffic, self.endpoint.tally.cells
         cells[PENDING] -= 1
         cells[PENDING_BYTES] -= self.size
-        commons.room.held -= self.size
-        commons.deadlines.discard(self)
+        traffic.room.held -= self.size
+        traffic.deadlines.discard(self)
 
 
 def _text_in(message: Any, strings: bool) -> int:

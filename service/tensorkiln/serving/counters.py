@@ -116,6 +116,7 @@ class Counters:
         return self._tallies.setdefault(index, Tally(_slot(self._own, index)))
 
     def forget(self, name: str, number: int | None) -> None:
+        """Drop the counts of a deleted version, or of a deleted model."""
         for key in [key for key in self._slots if key[0] == name and number in (None, key[1])]:
             _slot(self._own, self._slots.pop(key))[0] = 0
 

@@ -1,8 +1,7 @@
 """One model version, ready to answer: the door that requests of every protocol come in by."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -10,27 +9,14 @@ from tensorkiln.errors import InvalidRequest, NotReady, Overloaded, listing
 from tensorkiln.protocols.codec import Codec, Contract, HttpCodec, ReplyBody
 from tensorkiln.serving.batcher import Batcher
 from tensorkiln.serving.call import Call
-from tensorkiln.serving.converter import Converter, Helpers
-from tensorkiln.serving.counters import PENDING, PENDING_BYTES, Tally
+from tensorkiln.serving.converter import Converter
+from tensorkiln.serving.counters import PENDING, PENDING_BYTES
 from tensorkiln.serving.express import BoundCodec, Express
-from tensorkiln.serving.limits import Deadlines, Room
-from tensorkiln.serving.scheduler import Scheduler
-from tensorkiln.settings import Settings
+from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store.versions import Version
 
 Message = TypeVar("Message")
 Answer = TypeVar("Answer")
-
-
-@dataclass(frozen=True, slots=True)
-class Commons:
-    """What the endpoints of a process share."""
-
-    settings: Settings
-    scheduler: Scheduler
-    room: Room
-    deadlines: Deadlines
-    helpers: Helpers
 
 
 @dataclass(frozen=True)
@@ -38,10 +24,10 @@ class Signatures:
     """Those of one version. It does not hold the version's own endpoint, which holds it."""
 
     served: str
-    others: dict[str, "Endpoint"]
-    failed: dict[str, str]
+    others: dict[str, "Endpoint"] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
     """Why a signature did not compile."""
-    unloadable: dict[str, str]
+    unloadable: dict[str, str] = field(default_factory=dict)
     """Why one that did cannot be loaded here."""
 
     def other(self, name: str) -> "Endpoint":
@@ -58,12 +44,13 @@ class Signatures:
 class Endpoint:
     """Holding one pins its engine, so a request in flight outlives a swap or a delete."""
 
-    def __init__(self, version: Version, batcher: Batcher, commons: Commons, tally: Tally) -> None:
+    def __init__(self, version: Version, batcher: Batcher, traffic: Traffic) -> None:
         self.name, self.number = version.name, version.number
         self.platform = f"{batcher.info.runtime}_{version.format}"
         self.facade, self.binding = version.facade, version.binding()
-        self.signature = self.binding.signature if self.binding else batcher.signature
-        self.batcher, self.commons, self.tally = batcher, commons, tally
+        self.signature = self.binding.signature if self.binding else batcher.engine.signature
+        self.batcher, self.traffic = batcher, traffic
+        self.tally = traffic.counters.tally((version.name, version.number))
         self.contract = Contract(
             version.name,
             str(version.number),
@@ -71,25 +58,25 @@ class Endpoint:
             version.signature_name,
             batcher.info.runtime,
             batcher.info.batching,
-            commons.settings.max_elements,
-            commons.settings.max_json_depth,
+            traffic.settings.max_elements,
+            traffic.settings.max_json_depth,
         )
-        self.converter = Converter(self.contract, commons.helpers)
+        self.converter = Converter(self.contract, traffic.helpers, traffic.turn_on_loop)
         self.takes_strings = any(spec.datatype == "BYTES" for spec in self.signature.inputs)
-        self.signatures = Signatures(version.signature_name, {}, {}, {})
-        self._longest_wait = min(commons.settings.max_wait, commons.settings.request_timeout / 2)
+        self.signatures = Signatures(version.signature_name)
+        self._longest_wait = min(traffic.settings.max_wait, traffic.settings.request_timeout / 2)
         self._codecs: dict[type, Codec[Any, Any]] = {}
         self._expresses: dict[type, Express] = {}
 
     def admit(self, size: int) -> None:
         """Raise if a request of this size would be refused. It need not have arrived yet."""
-        commons, cells = self.commons, self.tally.cells
+        traffic, cells = self.traffic, self.tally.cells
         try:
-            if cells[PENDING] >= commons.settings.max_queue:
+            if cells[PENDING] >= traffic.settings.max_queue:
                 raise self.overloaded("requests (--max-queue)")
-            if commons.scheduler.wait(self.batcher, cells[PENDING]) > self._longest_wait:
+            if traffic.scheduler.wait(self.batcher, cells[PENDING]) > self._longest_wait:
                 raise self.overloaded("work (--max-wait)")
-            commons.room.check(size, kin=cells[PENDING_BYTES])
+            traffic.room.check(size, kin=cells[PENDING_BYTES])
         except Overloaded:
             self.tally.failed("overloaded", 0)
             raise
@@ -97,11 +84,11 @@ class Endpoint:
     def hold(self, size: int, arrived: int) -> None:
         """Take room for the next piece of a body, or raise. The caller gives it back."""
         try:
-            self.commons.room.check(size, mine=arrived)
+            self.traffic.room.check(size, mine=arrived)
         except Overloaded:
             self.tally.failed("overloaded", 0)
             raise
-        self.commons.room.held += size
+        self.traffic.room.held += size
 
     def overloaded(self, what: str) -> Overloaded:
         return Overloaded(f"the queue of {self.name!r} is full of {what}; try again shortly")
@@ -135,29 +122,17 @@ class Endpoint:
         reply: Callable[[ReplyBody | Exception], None],
     ) -> bool:
         """Take a small request by the express, if it is of a kind that goes that way."""
-        express = self._expresses.get(kind)
-        if express is None:
-            codec = self.codec(kind)
-            express = self._expresses[kind] = Express(
-                BoundCodec(codec, self.binding) if self.binding else codec,
-                self.batcher,
-                self.commons.scheduler,
-                self.tally,
-            )
-        for load in express.loads:
-            if (
-                json_length == load.json_length
-                and body.startswith(load.prefix)
-                and body.endswith(load.suffix)
-                and (not load.picky or body.count(b",") == load.commas)
-            ):
-                if not load.bodies:
-                    express.leave_soon(load, partial(self.submit, kind))
-                load.bodies.append(body)
-                load.replies.append(reply)
-                return True
-        express.consider((body, json_length), self.commons.settings.max_response)
-        return False
+        express = self._expresses.get(kind) or self._open_express(kind)
+        return express.offer(body, json_length, reply, self.submit)
+
+    def all_signatures(self) -> dict[str, "Endpoint"]:
+        """Every signature that the version serves, this one first."""
+        return {self.signatures.served: self} | self.signatures.others
 
     def codec(self, kind: type[Codec[Any, Any]]) -> Codec[Any, Any]:
         return self._codecs.get(kind) or self._codecs.setdefault(kind, kind(self.contract))
+
+    def _open_express(self, kind: type[HttpCodec]) -> Express:
+        codec = BoundCodec(self.codec(kind), self.binding) if self.binding else self.codec(kind)
+        express = Express(kind, codec, self.batcher, self.tally, self.traffic.settings.max_response)
+        return self._expresses.setdefault(kind, express)

@@ -16,14 +16,14 @@ from tensorkiln.errors import KilnError
 from tensorkiln.facade import Binding
 from tensorkiln.protocols.codec import Body, Decoded, HttpCodec, OtherSignature, ReplyBody
 from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
-from tensorkiln.serving.batcher import Batcher, Lane
+from tensorkiln.serving.batcher import Batcher
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.counters import Tally
-from tensorkiln.serving.scheduler import Scheduler
+from tensorkiln.serving.lanes import Lane
 from tensorkiln.tensors import Tensors
 
 Reply: TypeAlias = Callable[[ReplyBody | Exception], None]
-Submit: TypeAlias = Callable[[Body, int, Reply], object]
+Submit: TypeAlias = Callable[[type[HttpCodec], Body, int, Reply], object]
 
 _MOST_LOADS = 4
 # When the loop is this far behind, the scheduler is to share out its time.
@@ -49,7 +49,7 @@ class BoundCodec:
 
 
 @dataclass(slots=True)
-class Load:
+class _Load:
     """The waiting requests that seem to fit one pair of stencils."""
 
     json_length: int | None
@@ -67,31 +67,45 @@ class Load:
 
 
 class Express:
+    """One endpoint's, for one protocol."""
+
     def __init__(
-        self, codec: HttpCodec, batcher: Batcher, scheduler: Scheduler, tally: Tally
+        self, kind: type[HttpCodec], codec: HttpCodec, batcher: Batcher, tally: Tally, most: int
     ) -> None:
-        self.loads: list[Load] = []
-        self._codec, self._batcher, self._scheduler, self._tally = codec, batcher, scheduler, tally
+        self._kind, self._codec, self._batcher, self._tally = kind, codec, batcher, tally
+        self._most_reply_bytes = most
+        self._loads: list[_Load] = []
         self._call_soon = asyncio.get_running_loop().call_soon
         self._misses, self._next_try = 0, _FIRST_TRY
 
-    def consider(self, message: Body, most_bytes: int) -> None:
-        """Now and then, cut stencils from a request that fitted none."""
+    def offer(self, body: bytes, json_length: int | None, reply: Reply, submit: Submit) -> bool:
+        """Take the request if it seems to fit. Should it not after all, it goes to `submit`."""
+        for load in self._loads:
+            if (
+                json_length == load.json_length
+                and body.startswith(load.prefix)
+                and body.endswith(load.suffix)
+                and (not load.picky or body.count(b",") == load.commas)
+            ):
+                if not load.bodies:
+                    self._call_soon(self._leave, load, submit, monotonic())
+                load.bodies.append(body)
+                load.replies.append(reply)
+                return True
         self._misses += 1
         if self._misses == self._next_try:
             self._next_try += min(self._next_try, _RAREST_TRY)
             with suppress(Misfit, KilnError, OtherSignature):
-                self.loads = [self._cut(message, most_bytes), *self.loads][:_MOST_LOADS]
+                self._loads = [self._cut((body, json_length)), *self._loads][:_MOST_LOADS]
+        return False
 
-    def leave_soon(self, load: Load, submit: Submit) -> None:
-        self._call_soon(self._leave, load, submit, monotonic())
-
-    def _cut(self, message: Body, most_bytes: int) -> Load:
+    def _cut(self, message: Body) -> _Load:
         batcher, request = self._batcher, self._codec.decode(message)
-        lane, rows = batcher.place(request.inputs)
-        cheap = lane.merges and rows <= lane.cheap_rows and batcher.engine.loaded
+        lane, rows = batcher.lanes.place(request.inputs)
+        cheap = lane.merges and rows <= lane.inline_rows and batcher.engine.loaded
         # A stencil checks a number against its type, and against nothing else.
-        if not cheap or request.timeout or any(spec.natural for spec in batcher.signature.inputs):
+        natural = any(spec.natural for spec in batcher.engine.signature.inputs)
+        if not cheap or request.timeout or natural:
             raise Misfit
         body, json_length = message
         reader = (
@@ -99,21 +113,21 @@ class Express:
             if json_length is None
             else BinaryStencil(self._codec, message, request)
         )
-        outputs = self._scheduler.run_now(batcher, lane, request.inputs, rows)
+        outputs = batcher.run_inline(lane, request.inputs, rows)
         # No number takes more than 24 characters and a comma.
         text = 25 * sum(array.size for array in outputs.values())
         if text > 2 * AT_ONCE_TEXT:
             raise Misfit
         writer = ReplyStencil(self._codec, outputs, request.form, reader.tag)
-        if writer.length + text + AT_ONCE_TEXT > most_bytes:
+        if writer.length + text + AT_ONCE_TEXT > self._most_reply_bytes:
             raise Misfit
         commas = body.count(b",") if json_length is None else None
-        return Load(json_length, reader.prefix, reader.suffix, reader, writer, lane, rows, commas)
+        return _Load(json_length, reader.prefix, reader.suffix, reader, writer, lane, rows, commas)
 
-    def _leave(self, load: Load, submit: Submit, came: float) -> None:
+    def _leave(self, load: _Load, submit: Submit, came: float) -> None:
         bodies, replies = load.bodies, load.replies
         load.bodies, load.replies = [], []
-        count = load.lane.cheap_rows // load.rows
+        count = load.lane.inline_rows // load.rows
         for start in range(0, len(bodies), count):
             part = slice(start, start + count)
             try:
@@ -121,19 +135,19 @@ class Express:
             except Exception:
                 load.picky = load.commas is not None
                 for body, reply in zip(bodies[part], replies[part], strict=True):
-                    submit((body, load.json_length), len(body), reply)
+                    submit(self._kind, (body, load.json_length), len(body), reply)
             else:
                 for reply, answer in zip(replies[part], answers, strict=True):
                     reply(answer)
 
-    def _answer(self, load: Load, bodies: list[bytes], came: float) -> list[Body]:
+    def _answer(self, load: _Load, bodies: list[bytes], came: float) -> list[Body]:
         began = monotonic()
         if not self._batcher.engine.loaded or began > came + _PATIENCE_SECONDS:
             raise Misfit
         count, rows = len(bodies), len(bodies) * load.rows
         inputs, tags = load.reader.read(bodies)
         ran = monotonic()
-        outputs = self._scheduler.run_now(self._batcher, load.lane, inputs, rows)
+        outputs = self._batcher.run_inline(load.lane, inputs, rows)
         ended = monotonic()
         answers = load.writer.write(outputs, count, tags)
         # All count as having come with the first, and as queued for the time not spent on parsing.

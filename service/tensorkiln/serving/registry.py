@@ -12,14 +12,15 @@ from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from tensorkiln.documents import EngineInfo
-from tensorkiln.errors import DeviceUnavailable, KilnError, NotFound, NotReady, Unavailable
+from tensorkiln.errors import NotFound, NotReady, Unavailable
 from tensorkiln.runtimes.target import Target
-from tensorkiln.serving.endpoint import Endpoint, Signatures
+from tensorkiln.serving.endpoint import Endpoint
 from tensorkiln.serving.engines.loader import Loader, Rebuilding
 from tensorkiln.serving.routes import Route, Split, WarmModel
 from tensorkiln.serving.traffic import Traffic
+from tensorkiln.serving.warmer import Warmer
 from tensorkiln.store import Store, bell
-from tensorkiln.store.routing import Reference, Routing, Weights
+from tensorkiln.store.routing import Reference, Routing
 from tensorkiln.store.versions import Version
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Registry:
         self.target = target
         self._store = store
         self._loader = loader
-        self._traffic = traffic
+        self._warmer = Warmer(self.version, loader, traffic)
         self._models: dict[str, WarmModel] = {}
         self._routes: dict[Route, Endpoint | Split] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -67,10 +68,6 @@ class Registry:
         model = self._models[route[0]]
         weights = model.targets[route[1]]
         return model.endpoints[max(weights, key=lambda number: (weights[number], number))]
-
-    def signatures(self, endpoint: Endpoint) -> dict[str, Endpoint]:
-        """Every signature that the endpoint's version serves, its own first."""
-        return {endpoint.signatures.served: endpoint} | endpoint.signatures.others
 
     async def routing(self, name: str) -> Routing:
         """From memory where the model is warm."""
@@ -115,7 +112,7 @@ class Registry:
     @asynccontextmanager
     async def trying_out(self, name: str, numbers: Iterable[int]) -> AsyncIterator[None]:
         """Load versions, or say why not. They stay warm while the block lasts."""
-        held = [await self._open(await self.version(name, number)) for number in numbers]
+        held = [await self._warmer.open(await self.version(name, number)) for number in numbers]
         yield
         held.clear()
 
@@ -184,7 +181,7 @@ class Registry:
         while True:
             model = await self._follow(routing)
             try:
-                model.targets[reference] = await self._load(model, reference)
+                await self._warmer.add(model, reference)
                 break
             except (NotFound, NotReady):
                 # The version may have been deleted as it loaded, and another be the one to ask.
@@ -195,24 +192,10 @@ class Registry:
 
     async def _follow(self, routing: Routing) -> WarmModel:
         """Move a model's warm routes to where `routing` leads."""
-        old, new = self._models.get(routing.name), WarmModel(routing)
+        old = self._models.get(routing.name)
         if old is None or (old.routing.revision == routing.revision and not old.is_due):
-            return old or new
-        new.setbacks = old.setbacks if old.routing.revision == routing.revision else 0
-        for reference, before in old.targets.items():
-            try:
-                new.targets[reference] = await self._load(new, reference)
-            except NotFound:
-                continue
-            except KilnError as error:
-                # A newer version that will not load must not take down the one that works.
-                if not routing.unloaded and before.keys() <= set(routing.ready):
-                    _note_setback(new, "keeps serving as before", error)
-                    new.targets[reference] = before
-                    new.endpoints = {n: old.endpoints[n] for n in before} | new.endpoints
-        new.setbacks = new.setbacks + 1 if new.retry_at < math.inf else 0
-        for number in old.routing.states.keys() - routing.states.keys():
-            self._traffic.forget(routing.name, number)
+            return old or WarmModel(routing)
+        new = await self._warmer.follow(old, routing)
         self._install(new)
         return new
 
@@ -227,62 +210,3 @@ class Registry:
         if model.targets:
             self._models[name] = model
             self._routes.update({(name, each): model.choice(each) for each in model.targets})
-
-    async def _load(self, model: WarmModel, reference: Reference) -> Weights:
-        """Put a reference's versions among the model's endpoints, and return their weights."""
-        routing, weights, failures = model.routing, {}, []
-        old = self._models.get(routing.name)
-        routing.check_loaded()
-        for number, weight in routing.targets(reference).items():
-            present = old.endpoints.get(number) if old else None
-            try:
-                if number not in model.endpoints:
-                    version = await self.version(routing.name, number)
-                    model.endpoints[number] = await self._open(version, present)
-            except NotFound:
-                raise
-            except KilnError as error:
-                if present is None:
-                    failures.append(error)
-                    continue
-                _note_setback(model, f"keeps the engine that version {number} had", error)
-                model.endpoints[number] = present
-            weights[number] = weight
-        if not weights:
-            raise failures[0]
-        for failure in failures:
-            _note_setback(model, "lets the other versions of an alias stand in", failure)
-        return weights
-
-    async def _open(self, version: Version, present: Endpoint | None = None) -> Endpoint:
-        """The endpoint of a version: `present`, if nothing has changed."""
-        if version.state != "ready" or version.portable is None:
-            cause = f": {version.error.error}" if version.error else ""
-            raise NotReady(
-                f"version {version.number} of {version.name!r} is {version.state}{cause}"
-            )
-        batcher = await self._loader.load(version)
-        endpoint = present
-        if endpoint is None or (endpoint.batcher, endpoint.facade) != (batcher, version.facade):
-            endpoint = self._traffic.endpoint(version, batcher)
-            for note in endpoint.binding.notes if endpoint.binding else ():
-                log.warning("%s version %d: %s", version.name, version.number, note)
-        signatures = Signatures(version.signature_name, {}, {}, {})
-        for name, extra in version.extras.items():
-            if extra.error:
-                signatures.failed[name] = extra.error.error
-                continue
-            try:
-                signatures.others[name] = await self._open(
-                    extra, endpoint.signatures.others.get(name)
-                )
-            except (NotReady, DeviceUnavailable) as error:
-                signatures.unloadable[name] = str(error)
-        endpoint.signatures = signatures
-        return endpoint
-
-
-def _note_setback(model: WarmModel, remedy: str, error: KilnError) -> None:
-    if not model.setbacks:
-        log.warning("%s %s: %s", model.routing.name, remedy, error)
-    model.retry_later(error)

@@ -115,7 +115,7 @@ async def delete(route: ModelRoute, services: Shared) -> dict[str, object]:
     numbers = await asyncio.to_thread(catalog.delete, *route, in_folder=in_folder)
     await services.registry.refresh(route[0])
     for number in numbers:
-        services.traffic.forget(route[0], number)
+        services.traffic.counters.forget(route[0], number)
     return {"name": route[0], "deleted": [str(number) for number in numbers]}
 
 

@@ -62,7 +62,7 @@ async def version_states(route: ServingRoute, services: Shared) -> dict[str, Any
 async def signatures(route: ServingRoute, services: Shared) -> dict[str, Any]:
     """The inputs and outputs of each signature of the version that would answer."""
     endpoint = await services.registry.describe(route)
-    served = {key: each.signature for key, each in services.registry.signatures(endpoint).items()}
+    served = {key: each.signature for key, each in endpoint.all_signatures().items()}
     return model_metadata(endpoint.name, str(endpoint.number), served)
 
 

@@ -9,6 +9,7 @@ from tensorkiln.api import repository
 from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Services, Shared, needs
 from tensorkiln.api.routes.bodies import body_of
 from tensorkiln.api.routes.replies import takes_json
+from tensorkiln.api.statistics import model_stats
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.oip.metadata import model_config
 from tensorkiln.protocols.oip.repository import Override, read_index_request, read_load_request
@@ -22,7 +23,7 @@ _LOADING = ("queued", "compiling")
 @router.get("/v2/models/stats", dependencies=needs("api"))
 async def statistics(services: Shared) -> dict[str, Any]:
     """Requests, runs and their times, for every version that has been loaded."""
-    return {"model_stats": services.traffic.statistics()}
+    return {"model_stats": model_stats(services.traffic.counters)}
 
 
 async def model_statistics(route: ModelRoute, services: Shared) -> dict[str, Any]:
@@ -30,9 +31,8 @@ async def model_statistics(route: ModelRoute, services: Shared) -> dict[str, Any
     name, reference = route
     await services.registry.describe(route)
     routing = await services.registry.routing(name)
-    numbers = [None] if reference is None else sorted(routing.targets(reference))
-    found = [each for number in numbers for each in services.traffic.statistics(name, number)]
-    return {"model_stats": found}
+    numbers = () if reference is None else routing.targets(reference).keys()
+    return {"model_stats": model_stats(services.traffic.counters, name, numbers)}
 
 
 async def config(route: ModelRoute, services: Shared) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class Loader:
             raise Unloadable(f"model {version.name!r}: {error}") from None
         if info.confined_until and portable.quarantine and portable.quarantine.until:
             self.watchdog.terms[version.recipe] = portable.quarantine.until
-        self._opened[key] = batcher = Batcher(engine, info, portable.signature)
+        self._opened[key] = batcher = Batcher(engine)
         return batcher
 
     def _cell(self, info: EngineInfo, files: EngineFiles) -> Cell:

@@ -50,12 +50,13 @@ class ManagedEngine:
         on_damage: Callable[[], object],
     ) -> None:
         self.info: EngineInfo = cell.plan.info
+        self.signature = signature
         self.loaded = False
         self.size = self._size_at_load = files.size + _OVERHEAD
         """Bytes: a guess until it has been loaded once."""
         self.used_at = self._loaded_at = self._turn_ends = 0.0
         self._pool, self._watchdog = pool, watchdog
-        self._recipe, self._signature, self._files, self._cell = recipe, signature, files, cell
+        self._recipe, self._files, self._cell = recipe, files, cell
         self._on_damage = on_damage
         # What a child does cannot harm this process, so it is not blamed for a crash here.
         self._suspect = None if self.info.confined else recipe
@@ -189,7 +190,7 @@ class ManagedEngine:
         """Only after the first load: later ones have requests waiting, which do it as well."""
         file = self._files.folder / WARMUP_FILE
         if file.exists() and not self._warm:
-            inputs = load_inputs(file, self._signature)
+            inputs = load_inputs(file, self.signature)
             for spread in (True, False):
                 # A random model may reject now what it took at its trial.
                 with suppress(InferenceFailed):

@@ -1,0 +1,95 @@
+"""Processes that make calls which would hold the interpreter lock for too long.
+
+Unlike those of a `ProcessPoolExecutor`, one can be killed alone when its caller gives up, and they
+leave when they are idle.
+"""
+
+import asyncio
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tensorkiln.errors import KilnError
+
+_IDLE_SECONDS = 30
+
+
+class Helpers:
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self._vacancies = asyncio.Semaphore(most)
+        self._idle: list[_Helper] = []
+
+    async def call(self, work: Callable[[], Any]) -> Any:
+        async with self._vacancies:
+            helper = self._idle.pop() if self._idle else _Helper()
+            if helper.retirement:
+                helper.retirement.cancel()
+            try:
+                result = await asyncio.shield(asyncio.to_thread(helper.call, work))
+            except asyncio.CancelledError:
+                helper.kill()
+                raise
+            loop = asyncio.get_running_loop()
+            helper.retirement = loop.call_later(_IDLE_SECONDS, self._retire, helper)
+            self._idle.append(helper)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _retire(self, helper: "_Helper") -> None:
+        self._idle.remove(helper)
+        asyncio.get_running_loop().run_in_executor(None, helper.close)
+
+
+class _Helper:
+    """A process that runs `_help`. Pickle moves its large buffers with the lock released."""
+
+    def __init__(self) -> None:
+        near, far = socket.socketpair()
+        with near, far:
+            self._process = subprocess.Popen([sys.executable, "-Pm", __name__], stdin=far.fileno())
+            self._pipe = near.makefile("rwb")
+        self.retirement: asyncio.TimerHandle | None = None
+
+    def call(self, work: Callable[[], object]) -> object:
+        try:
+            pickle.dump(work, self._pipe, pickle.HIGHEST_PROTOCOL)
+            self._pipe.flush()
+            return pickle.load(self._pipe)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise KilnError(
+                "the process that converts large messages died, probably for lack of memory"
+            ) from None
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        with suppress(OSError):
+            self._pipe.close()
+
+
+def _help() -> None:
+    with socket.socket(fileno=0).makefile("rwb") as pipe, suppress(EOFError, OSError):
+        while True:
+            pickle.dump(_outcome(pickle.load(pipe)), pipe, pickle.HIGHEST_PROTOCOL)
+            pipe.flush()
+
+
+def _outcome(work: Callable[[], object]) -> object:
+    try:
+        return work()
+    except Exception as error:
+        return error
+
+
+if __name__ == "__main__":
+    _help()
