@@ -1,13 +1,10 @@
 """GraphDefs and SavedModels."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tensorkiln.errors import FormatNotInstalled
-from tensorkiln.formats.tensorflow import open_original, recognize
 from tests.networks import assert_close, floats
 from tests.tensorflow_models import constant, graph_def, node, placeholder, saved_model, tf, zipped
 
@@ -234,10 +231,3 @@ def test_damaged_variables(server, tmp_path):
     code, message = server.refusal(zipped(tmp_path))
     assert code == "invalid_model"
     assert f" {data.name}" in message
-
-
-def test_without_the_extra_the_install_command_is_given(tmp_path, monkeypatch):
-    (tmp_path / "graph").write_text("".join(DIAMOND))
-    monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(FormatNotInstalled, match=r"pip install .*\[tensorflow\]"):
-        open_original(recognize({"graph": tmp_path / "graph"}), None)

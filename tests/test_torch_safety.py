@@ -1,14 +1,11 @@
 """PyTorch files that would give wrong answers if served as they are, or that cannot be served."""
 
 import argparse
-import sys
 
 import pytest
 import torch
 from torch import Tensor, nn
 
-from tensorkiln.errors import FormatNotInstalled
-from tensorkiln.formats import torch as family
 from tests.networks import floats
 from tests.torch_models import (
     assert_answers,
@@ -189,9 +186,3 @@ def test_refusals(server, make, code, cause):
     refusal = server.refusal(make())
     assert refusal[0] == code
     assert cause in refusal[1]
-
-
-def test_without_pytorch_the_install_command_is_given(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(FormatNotInstalled, match=r"pip install .*\[torch\]"):
-        family.open_original(None, None)

@@ -9,7 +9,7 @@ import pytest
 
 from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.compiler.trials.generate import Generator
-from tensorkiln.formats.onnx.traits import hints_of
+from tensorkiln.formats.onnx.hints import hints_of
 from tensorkiln.tensors import TensorSpec
 from tests.networks import floats
 

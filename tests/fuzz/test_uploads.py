@@ -81,7 +81,7 @@ def test_detection_names_a_format_or_a_fault(kind, tmp_path):
     for seed in seeds(100):
         path.write_bytes(mutated(EVERY[kind], random.Random(seed)))
         try:
-            assert detect({"model": path}, tmp_path / str(seed), LIMITS)[0].path.is_file()
+            assert detect({"model": path}, tmp_path / str(seed), LIMITS).path.is_file()
         except CompileError as refusal:
             assert_tells_no_path(str(refusal))
         except Exception as error:

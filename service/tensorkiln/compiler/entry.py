@@ -8,11 +8,10 @@ from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Outcome, Task
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.documents import Problem
 from tensorkiln.errors import CompileError, CompileLimit
-from tensorkiln.formats.onnx import opsets, validate
+from tensorkiln.formats import families
 
 # Worked out once in the zygote, instead of in every child.
-opsets.runtime_limits()
-validate.known_ops()
+families.preload()
 with suppress(ImportError):
     import openvino  # noqa: F401
 

@@ -22,10 +22,11 @@ from tensorkiln.errors import (
     InvalidModel,
     UnsafeModel,
 )
+from tensorkiln.formats import families
 from tensorkiln.formats.detect import detect
 from tensorkiln.formats.onnx import traits, weights
 from tensorkiln.formats.onnx.imported import Imported
-from tensorkiln.formats.original import Context, Found, Original
+from tensorkiln.formats.original import Context, Original
 from tensorkiln.report import Report, Stage
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.hosted import UNCONFINED
@@ -54,26 +55,27 @@ class Compilation:
             _require_gpu(task.options.gpu)
         if task.portable:
             return task.portable, self._rebuild(task.portable)
-        found, original, context = self._open()
+        original, context = self._open()
         imported, trials = original.imported, self._try(original, context)
         if imported is None:
-            imported, trials = self._convert(found, original, trials, context)
+            imported, trials = self._convert(original, trials, context)
         if imported is None:
             built = self._fall_back(original, trials, context)
         else:
             built = self._build(imported, trials)
         return self._publish(original, imported, trials), built
 
-    def _open(self) -> tuple[Found, Original, Context]:
+    def _open(self) -> tuple[Original, Context]:
         task = self._task
         with self._stage("import"):
             unpacked = self._folder / "unpacked"
-            found, open_original = detect(self._parts("model"), unpacked, task.limits)
+            found = detect(self._parts("model"), unpacked, task.limits)
             self.format = found.format
             checkpoint = next(iter(self._parts("checkpoint").values()), None)
             may_run_programs = task.allow_unconfined or is_complete(self.report.confinement)
             if (found.format != "onnx" or checkpoint) and not may_run_programs:
                 raise UnsafeModel(UNCONFINED)
+            families.check_size(found, task.limits)
             context = self._context(task.options)
         if self._inspects:
             with self._stage("inspect"):
@@ -82,18 +84,18 @@ class Compilation:
                 dropped = state.record_state(found, checkpoint, context, artefacts)
                 self.report.training_bytes_dropped = dropped
         with self._stage("validate"):
-            return found, open_original(found, context), context
+            return families.open_original(found, context), context
 
     def _rebuild(self, portable: Portable) -> Build:
         """From the portable model, which was proven against the upload and needs no framework."""
         task, signature = self._task, portable.signature
         with self._stage("import"):
             files = {name: self._source / name for name in portable.files if name != WARMUP_FILE}
-            found, open_original = detect(files, self._folder / "unpacked", task.limits)
+            found = detect(files, self._folder / "unpacked", task.limits)
             # The upload's own options have been applied to it already.
             context = self._context(Options(output=[spec.name for spec in signature.outputs]))
         with self._stage("validate"):
-            original = open_original(found, context)
+            original = families.open_original(found, context)
         assert original.imported
         imported = replace(original.imported, signature=signature)
         warmup = self._source / WARMUP_FILE
@@ -121,11 +123,11 @@ class Compilation:
             return run_trials(original, samples, generate="trial" not in self._task.crashed)
 
     def _convert(
-        self, found: Found, original: Original, trials: Trials, context: Context
+        self, original: Original, trials: Trials, context: Context
     ) -> tuple[Imported | None, Trials]:
         if self._inspects:
             with self._stage("inspect"):
-                pictures.record_source_types(found, context, original.loaded, trials, self._folder)
+                pictures.record_source_types(original, trials, self._folder)
         if trials.unverifiable:
             return None, trials
         with self._stage("convert"):

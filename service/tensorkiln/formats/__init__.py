@@ -1,1 +1,1 @@
-"""Readers that turn an upload into portable ONNX. They run in the confined child."""
+"""Readers of uploads, in a package for each family of formats. They run in the confined child."""

@@ -1,30 +1,22 @@
 """Tells an upload's format from its content."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 from tensorkiln.documents import UploadLimits
 from tensorkiln.errors import CompileError
 from tensorkiln.formats import strangers
-from tensorkiln.formats.original import Context, Found, Original
-from tensorkiln.formats.size import refuse_oversized_graph
+from tensorkiln.formats.families import FAMILIES
+from tensorkiln.formats.original import Found
 from tensorkiln.formats.unpack import Upload, refuse_oversized_zip, unpack
 
-Opener: TypeAlias = Callable[[Found, Context], Original]
-
-FAMILIES = [
-    importlib.import_module(name)
-    for name in (
-        "tensorkiln.formats.onnx",
-        "tensorkiln.formats.torch",
-        "tensorkiln.formats.tensorflow",
-    )
+_RECOGNIZERS = [
+    importlib.import_module(f"tensorkiln.formats.{family}.recognize") for family in FAMILIES
 ]
 
 
-def detect(parts: Upload, folder: Path, limits: UploadLimits) -> tuple[Found, Opener]:
+def detect(parts: Upload, folder: Path, limits: UploadLimits) -> Found:
     def views() -> Iterator[Upload]:
         # Some formats are archives themselves, and are not to be unpacked.
         if len(parts) == 1:
@@ -35,13 +27,12 @@ def detect(parts: Upload, folder: Path, limits: UploadLimits) -> tuple[Found, Op
 
     failure = None
     for upload in views():
-        for family in FAMILIES:
+        for recognizer in _RECOGNIZERS:
             try:
-                found = family.recognize(upload)
+                found: Found | None = recognizer.recognize(upload)
             except CompileError as error:
                 # Protobuf formats look alike, so what one family finds broken may be another's.
                 found, failure = None, error
             if found:
-                refuse_oversized_graph(found, limits)
-                return found, family.open_original
+                return found
     raise failure or strangers.refusal(upload)

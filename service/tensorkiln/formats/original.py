@@ -1,20 +1,13 @@
-"""What every family of formats gives the compiler.
+"""What every family of formats gives the compiler."""
 
-A family is a module with two functions:
-
-    recognize(upload: Upload) -> Found | None      by content, without importing a framework
-    open_original(found: Found, context: Context) -> Original
-"""
-
-import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.documents import Device, Options
-from tensorkiln.errors import FormatNotInstalled
 from tensorkiln.formats.unpack import Upload
+from tensorkiln.graph.sketch import Sketch, Type
 from tensorkiln.runtimes.engine import Runner
 from tensorkiln.tensors import Signature, Tensors
 
@@ -24,6 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Found:
+    family: str
     format: str
     upload: Upload
     name: str
@@ -91,8 +85,10 @@ class Original:
     # For the frameworks.
     file: Path | None = None
     """What `load_on_framework` made `engine` from, on the CPU. The fallback serves it."""
-    loaded: Any = None
-    """The format's own object, from which the source graph learns what the file does not say."""
+    sketch: Callable[[], Sketch] | None = None
+    """The source graph again, where the loaded model knows more than its file says."""
+    watch: Callable[[Sequence[Tensors]], Iterable[tuple[str, Type]]] | None = None
+    """Runs on each of some inputs, and tells the types of the source graph's tensors."""
     conversions: Sequence[Conversion] = ()
     """Tried in order, until one gives the original's answers."""
     advice: str | None = None
@@ -102,13 +98,3 @@ class Original:
     other_signatures: Sequence[str] = ()
     """Those of a SavedModel that this is not."""
     has_gpu: bool = False
-    check_state: Callable[[], None] = lambda: None
-    """Called after the trials. Raises `StatefulModel`, naming the state, if they changed any."""
-
-
-def require(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise FormatNotInstalled(
-            f"this format needs {', '.join(missing)}; in tensorkiln's folder, run "
-            f"pip install -c constraints.txt '.[{extra}]' and restart the worker"
-        )

@@ -1,25 +1,22 @@
 """Refuses a graph that is too large or too deep, before any time is spent on it.
 
 Functions are counted as often as they are called, because the compiler will inline them: forty
-functions that each call the next one twice fit in a kilobyte. The formats that only their framework
-can read are held by the limits on time and memory instead.
+functions that each call the next one twice fit in a kilobyte.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-import onnx
-
 from tensorkiln.documents import UploadLimits
-from tensorkiln.errors import CompileLimit, InvalidModel
-from tensorkiln.formats.onnx import walk
-from tensorkiln.formats.original import Found
-from tensorkiln.formats.tensorflow import read
+from tensorkiln.errors import CompileLimit
 
 Body: TypeAlias = Iterable[Any]
-BodiesOf: TypeAlias = Callable[[Any], Iterator[tuple[Hashable | None, Body]]]
-"""Gives what lies inside a node: for each body, its function's name, if any, and its nodes."""
+Bodies: TypeAlias = Iterable[tuple[Hashable | None, Body]]
+"""What lies inside a node: for each body, its function's name, if any, and its nodes."""
+
+
+def refuse_oversized(nodes: Body, bodies_of: Callable[[Any], Bodies], limits: UploadLimits) -> None:
+    _Measure(bodies_of, limits).of(nodes)
 
 
 class _Size(NamedTuple):
@@ -27,18 +24,8 @@ class _Size(NamedTuple):
     depth: int
 
 
-def refuse_oversized_graph(found: Found, limits: UploadLimits) -> None:
-    if found.format == "onnx":
-        _Measure(_onnx_bodies(found.parsed), limits).of(found.parsed.graph.node)
-    elif found.format in ("graphdef", "savedmodel"):
-        # A file that does not parse is for validation to refuse.
-        with suppress(InvalidModel):
-            graph = read.graph_def(found)
-            _Measure(_tensorflow_bodies(graph), limits).of(graph.node)
-
-
 class _Measure:
-    def __init__(self, bodies_of: BodiesOf, limits: UploadLimits) -> None:
+    def __init__(self, bodies_of: Callable[[Any], Bodies], limits: UploadLimits) -> None:
         self._bodies_of, self._limits = bodies_of, limits
         self._functions: dict[Hashable, _Size] = {}
 
@@ -73,24 +60,3 @@ class _Measure:
                 f"the graph nests branches, loops and functions over {self._limits.nesting} deep; "
                 "raise --max-nesting"
             )
-
-
-def _onnx_bodies(model: onnx.ModelProto) -> BodiesOf:
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-
-    def bodies_of(node: onnx.NodeProto) -> Iterator[tuple[Hashable | None, Body]]:
-        yield from ((None, graph.node) for graph in walk.subgraphs(node))
-        if (name := (node.domain, node.op_type, node.overload)) in functions:
-            yield name, functions[name].node
-
-    return bodies_of
-
-
-def _tensorflow_bodies(graph: Any) -> BodiesOf:
-    functions = {each.signature.name: each for each in graph.library.function}
-
-    def bodies_of(node: Any) -> Iterator[tuple[Hashable | None, Body]]:
-        called = (each.name for a in node.attr.values() for each in (a.func, *a.list.func))
-        return ((n, functions[n].node_def) for n in (node.op, *called) if n in functions)
-
-    return bodies_of

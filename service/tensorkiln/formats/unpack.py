@@ -73,6 +73,13 @@ def unpack(parts: Upload, folder: Path, limits: UploadLimits) -> Upload:
     return files
 
 
+def pack(files: dict[str, Path], file: Path) -> Path:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, path in files.items():
+            archive.write(path, name)
+    return file
+
+
 class _Room:
     """What is left of the limits."""
 

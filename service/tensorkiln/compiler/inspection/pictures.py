@@ -1,12 +1,10 @@
 """Records the model's graph at each stage, for people to look at. `folder` is always the job's."""
 
-import pkgutil
 import re
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -15,21 +13,12 @@ from tensorkiln.compiler.inspection import sightings
 from tensorkiln.compiler.inspection.profiling import Seen
 from tensorkiln.compiler.trials.cases import Trials
 from tensorkiln.errors import CompileError
-from tensorkiln.formats.onnx.graph import sketch_model
+from tensorkiln.formats import families
 from tensorkiln.formats.onnx.imported import Imported
-from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.onnx.sketch import sketch_model
+from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.graph.document import Graph, Stage, file_of
 from tensorkiln.graph.sketch import Type, assemble
-
-_SKETCHERS = {
-    "onnx": "onnx.graph:sketch_source",
-    "torchscript": "torch.graph:sketch_script",
-    "pt2": "torch.graph_export:sketch_program",
-    "graphdef": "tensorflow.graph:sketch_graph_def",
-    "savedmodel": "tensorflow.graph:sketch_saved_model",
-    "keras": "tensorflow.graph_keras:sketch_keras",
-    "tflite": "tensorflow.graph_lite:sketch_lite",
-}
 
 # How the runtimes and the frameworks name a node in their messages.
 _NAMED_NODE = re.compile(
@@ -51,17 +40,14 @@ def dispensable() -> Iterator[None]:
 @dispensable()
 def record_source(found: Found, context: Context, folder: Path) -> None:
     """Called before validation, so the graph may be broken in any way."""
-    sketch = _in_formats(_SKETCHERS[found.format])(found, context)
-    assemble(sketch).write(_path(folder, "source"))
+    assemble(families.sketch_source(found, context)).write(_path(folder, "source"))
 
 
 @dispensable()
-def record_source_types(
-    found: Found, context: Context, loaded: Any, trials: Trials, folder: Path
-) -> None:
+def record_source_types(original: Original, trials: Trials, folder: Path) -> None:
     """Add what a framework's file does not state, now that the model is open and has run."""
-    if found.format == "keras":
-        graph = assemble(_in_formats("tensorflow.graph_keras:sketch_built")(found, loaded))
+    if original.sketch:
+        graph = assemble(original.sketch())
     else:
         graph = Graph.read(_path(folder, "source"))
     ends = {spec.name: spec for spec in (*trials.signature.outputs, *trials.signature.inputs)}
@@ -69,10 +55,10 @@ def record_source_types(
         for node in (graph.nodes[edge.source], graph.nodes[edge.target]):
             if node.step is None and (spec := ends.get(node.name)) and edge.shape is None:
                 edge.datatype, edge.shape = edge.datatype or spec.datatype, spec.shape
-    if found.format == "torchscript" and trials.cases:
+    if original.watch and trials.cases:
         with dispensable():
             runs = [case.inputs for case in sightings.cases_to_watch(trials)]
-            seen = _in_formats("torch.graph_probe:watch")(found, context, loaded, runs)
+            seen = original.watch(runs)
             _fill(graph, sightings.agree(seen, trust_sizes=sightings.vary_every_free_size(trials)))
     graph.write(_path(folder, "source"))
 
@@ -131,11 +117,6 @@ def mark_culprits(error: CompileError, folder: Path) -> None:
         for node in [node for node in blamed if node.kind == "op"] or blamed:
             node.culprit = True
         graph.write(path)
-
-
-def _in_formats(name: str) -> Any:
-    """By name, because a framework is imported only for an upload that needs it."""
-    return pkgutil.resolve_name(f"tensorkiln.formats.{name}")
 
 
 def _path(folder: Path, stage: Stage) -> Path:

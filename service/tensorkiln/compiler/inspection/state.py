@@ -3,21 +3,14 @@
 import logging
 from pathlib import Path
 
-from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.onnx import state as onnx_state
-from tensorkiln.formats.original import Context, Found, require
-from tensorkiln.formats.tensorflow import state as tensorflow_state
-from tensorkiln.formats.torch.kinds import kind_of
+from tensorkiln.formats import families
+from tensorkiln.formats.original import Context, Found
 from tensorkiln.training.document import TENSORS_FILE
 from tensorkiln.training.findings import Findings
 from tensorkiln.training.record import cause_of, record
 
 log = logging.getLogger(__name__)
 
-_READERS = {
-    "onnx": onnx_state.read,
-    **dict.fromkeys(("graphdef", "savedmodel", "keras"), tensorflow_state.read),
-}
 # A few bytes can stand for a huge tensor, by a fill value or a stride of zero.
 _EXPANSION, _ALLOWANCE = 16, 1 << 28
 
@@ -29,7 +22,7 @@ def record_state(found: Found, checkpoint: Path | None, context: Context, folder
     room = _ALLOWANCE + _EXPANSION * sum(path.stat().st_size for path in files)
     try:
         if checkpoint is not None:
-            findings += _checkpoint_state(checkpoint, found)
+            findings += families.read_checkpoint(checkpoint, found)
     finally:
         dropped = _record(findings, folder, room)
     return dropped
@@ -37,22 +30,10 @@ def record_state(found: Found, checkpoint: Path | None, context: Context, folder
 
 def _own_state(found: Found, context: Context) -> list[Findings]:
     try:
-        return _READERS[found.format](found, context) if found.format in _READERS else []
+        return families.read_state(found, context)
     # Whether the model itself is sound is for the stages after this one to say.
     except Exception as error:
         return [_failure(error)]
-
-
-def _checkpoint_state(path: Path, model: Found) -> list[Findings]:
-    if kind_of(path) not in ("weights", "module"):
-        raise InvalidModel(
-            "the 'checkpoint' part is not a PyTorch checkpoint; send a file that torch.save wrote, "
-            "or leave the part out: other formats keep their optimizer state in the model itself"
-        )
-    require("torch", "torch")
-    from tensorkiln.formats.torch import state
-
-    return state.read(path, model)
 
 
 def _record(findings: list[Findings], folder: Path, room: int) -> int:

@@ -45,7 +45,6 @@ def run_trials(original: Original, samples: list[Tensors], *, generate: bool) ->
         if original.imported is None:
             runner.run_long()
             inputs = tuple(map(runner.with_bounds, inputs))
-    original.check_state()
 
     if not generate:
         trials.unverifiable = "the model crashed on generated inputs; upload real ones as `samples`"

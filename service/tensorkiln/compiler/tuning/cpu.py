@@ -12,7 +12,8 @@ from tensorkiln.compiler.rewrites.fusion import fuse, may_be_transformer
 from tensorkiln.compiler.tuning.contest import Contest
 from tensorkiln.compiler.tuning.int8.search import challenge_with_int8
 from tensorkiln.compiler.workshop import Workshop
-from tensorkiln.formats.onnx import traits, walk
+from tensorkiln.formats.onnx import walk
+from tensorkiln.formats.onnx.hints import hints_of
 
 # Below this, the request around a run costs more than any design could save on it.
 _WORTHWHILE_SECONDS = 0.0005
@@ -76,7 +77,7 @@ def _obstacle_to_openvino(workshop: Workshop) -> str | None:
         return "it would not keep to the model's own types"
     if not workshop.steady:
         return "which ops run, or on what sizes, depends on the inputs' values"
-    ids = traits.hints_of(model).table_sizes
+    ids = hints_of(model).table_sizes
     for spec in (spec for spec in signature.inputs if not spec.unused):
         if spec.optional or spec.shape is None:
             return f"input {spec.name!r} is optional or of any rank"

@@ -8,7 +8,8 @@ import onnx
 
 from tensorkiln.documents import MODEL_FILE, Device, Options
 from tensorkiln.errors import DeviceUnavailable, InvalidModel, UnsupportedOp
-from tensorkiln.formats.onnx import integers, interface, opsets, repairs, validate, weights
+from tensorkiln.formats.onnx import effects, interface, repairs, validate, weights
+from tensorkiln.formats.onnx.repairs import integers, opsets
 from tensorkiln.formats.original import Context
 from tensorkiln.formats.unpack import Upload
 from tensorkiln.runtimes.ort import OrtEngine, explain
@@ -35,7 +36,7 @@ def import_onnx(model: onnx.ModelProto, name: str, upload: Upload, context: Cont
 def _normalize(
     model: onnx.ModelProto, name: str, upload: Upload, options: Options, folder: Path
 ) -> repairs.Labels:
-    validate.refuse_embedded_engines(model)
+    effects.refuse_unsafe(model)
     weights.gather(model, name, upload, folder)
     repairs.name_nodes(model)
     validate.check_structure(model)

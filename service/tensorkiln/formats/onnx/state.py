@@ -21,7 +21,7 @@ _ATTRIBUTES = {
 }
 
 
-def read(found: Found, context: Context) -> list[Findings]:
+def read_state(found: Found, context: Context) -> list[Findings]:
     model: onnx.ModelProto = found.parsed
     graphs = [model.graph, *(info.algorithm for info in model.training_info)]
     nodes = [node for graph in graphs for node in training.optimizer_nodes(graph.node)]

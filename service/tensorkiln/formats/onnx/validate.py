@@ -1,4 +1,4 @@
-"""Refuses graphs that cannot or must not run, naming the nodes at fault.
+"""Refuses graphs that cannot run, naming the nodes at fault.
 
 Conflicts of type and shape are left to the runtime, which is the judge of what it can run and
 names the nodes too. `onnx.checker` would refuse models that run well.
@@ -10,21 +10,24 @@ from functools import cache
 import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from tensorkiln.errors import InvalidModel, MissingInput, UnsafeModel, UnsupportedOp
+from tensorkiln.documents import UploadLimits
+from tensorkiln.errors import InvalidModel, MissingInput, UnsupportedOp
 from tensorkiln.formats.onnx import walk
+from tensorkiln.formats.original import Found
+from tensorkiln.formats.size import Bodies, refuse_oversized
 from tensorkiln.graph.checks import Node, execution_order
 
 
-def refuse_embedded_engines(model: onnx.ModelProto) -> None:
-    for node in walk.all_nodes(model):
-        if node.op_type == "EPContext":
-            raise UnsafeModel(
-                f"node {walk.describe(node)} carries a precompiled engine, which cannot be "
-                "checked; upload the model that it was compiled from",
-                [node.name],
-            )
-    # ONNX Runtime can be told to read session options, output paths among them, from this key.
-    walk.keep_only(model.metadata_props, (p for p in model.metadata_props if p.key != "ort_config"))
+def check_size(found: Found, limits: UploadLimits) -> None:
+    model: onnx.ModelProto = found.parsed
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+
+    def bodies_of(node: onnx.NodeProto) -> Bodies:
+        yield from ((None, graph.node) for graph in walk.subgraphs(node))
+        if (name := (node.domain, node.op_type, node.overload)) in functions:
+            yield name, functions[name].node
+
+    refuse_oversized(model.graph.node, bodies_of, limits)
 
 
 def check_structure(model: onnx.ModelProto) -> None:

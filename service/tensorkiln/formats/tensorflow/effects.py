@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.errors import StatefulModel, UnsafeModel, listing
-from tensorkiln.formats.tensorflow import nodes
-from tensorkiln.formats.tensorflow.nodes import describe, operands, producer
+from tensorkiln.formats.tensorflow import walk
+from tensorkiln.formats.tensorflow.walk import describe, operands, producer
 
 _DANGERS = {
     "runs Python code": r"(Eager)?PyFunc.*",
@@ -85,7 +85,7 @@ def refuse_state(graph: Any, outputs: Iterable[str]) -> None:
     temporary = {node.name for node in graph.node if node.op == "TemporaryVariable"}
     writers = {
         (step.origins or [step.node.name])[0]: step.node
-        for step in _steps(graph, nodes.needed_by(outputs, graph.node))
+        for step in _steps(graph, walk.needed_by(outputs, graph.node))
         if _WRITERS.fullmatch(step.node.op)
     }
     if state := sorted(writers.keys() - temporary):
@@ -101,19 +101,19 @@ def stateful(state: list[str], writer: str) -> StatefulModel:
 
 
 def random_node(graph: Any, outputs: Iterable[str]) -> str | None:
-    steps = _steps(graph, nodes.needed_by(outputs, graph.node))
+    steps = _steps(graph, walk.needed_by(outputs, graph.node))
     return next((describe(step.node) for step in steps if _RANDOM.fullmatch(step.node.op)), None)
 
 
 def check_of_values(graph: Any) -> str | None:
     """An assertion on what a request holds, rather than on its shapes. tf2onnx drops them all."""
-    functions = nodes.functions_of(graph)
+    functions = walk.functions_of(graph)
     carriers = [node for node in graph.node if node.op not in ("Shape", "ShapeN", "Size", "Rank")]
     for node in graph.node:
-        branches = nodes.callees(node, functions) if node.op == "If" else ()
+        branches = walk.callees(node, functions) if node.op == "If" else ()
         inner = (each for name in branches for each in functions[name].node_def)
         if any(each.op == "Assert" for each in (node, *inner)):
-            sources = nodes.needed_by(node.input[:1], carriers, operands)
+            sources = walk.needed_by(node.input[:1], carriers, operands)
             if any(source.op == "Placeholder" for source in sources):
                 return describe(node)
     return None
@@ -121,17 +121,17 @@ def check_of_values(graph: Any) -> str | None:
 
 def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:
     """The nodes of `start`, and those of a function for each way in which it is called."""
-    functions = nodes.functions_of(graph)
+    functions = walk.functions_of(graph)
     seen: set[tuple[str, ...]] = set()
     waiting: list[tuple[str, Iterable[Any], dict[str, str]]] = [("", start, {})]
     while waiting:
         scope, body, origins = waiting.pop()
-        named = nodes.by_name(body)
+        named = walk.by_name(body)
         for node in named.values():
             sources = (_source(reference, named) for reference in operands(node))
             step = _Step(node, [origins.get(source, scope + source) for source in sources])
             yield step
-            for name in nodes.callees(node, functions):
+            for name in walk.callees(node, functions):
                 if (call := (name, *step.origins)) not in seen:
                     seen.add(call)
                     # If and Case take their condition first, so operands line up from the end.

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.formats.original import Hints
-from tensorkiln.formats.tensorflow import nodes
-from tensorkiln.formats.tensorflow.freeze import tables_of
+from tensorkiln.formats.tensorflow import walk
+from tensorkiln.formats.tensorflow.convert.freeze import tables_of
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
 from tensorkiln.tensors import FREE, Array, Signature, Tensors
 
@@ -70,9 +70,9 @@ def _markers(graph: Any, signature: Signature) -> Iterator[Any]:
     """Numbers that the graph looks for, as a Masking layer does. Random floats never hit them."""
     dtypes = {spec.dtype for spec in signature.required if spec.dtype.kind in "fi"}
     for body in (graph.node, *(function.node_def for function in graph.library.function)):
-        constants = nodes.by_name(node for node in body if node.op == "Const")
+        constants = walk.by_name(node for node in body if node.op == "Const")
         tests = (node for node in body if node.op in ("Equal", "NotEqual"))
-        for name in (nodes.producer(each) for node in tests for each in nodes.operands(node)):
+        for name in (walk.producer(each) for node in tests for each in walk.operands(node)):
             if name in constants:
                 value = tf.make_ndarray(constants[name].attr["value"].tensor)
                 if not value.ndim and value.dtype in dtypes:

@@ -6,13 +6,13 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 
-from tensorkiln.formats.tensorflow import nodes
+from tensorkiln.formats.tensorflow import walk
 
 
 def inlined(graph: Any, ends: list[str]) -> Any:
     """What `ends` need, with each call replaced by its function's nodes, as CALL/NODE."""
-    graph = nodes.pruned(graph, ends)
-    for node in nodes.all_nodes(graph):
+    graph = walk.pruned(graph, ends)
+    for node in walk.all_nodes(graph):
         # If and While are to stay whole, as ONNX has them.
         node.attr.pop("_lower_using_switch_merge", None)
         node.attr.pop("_XlaMustCompile", None)

@@ -8,8 +8,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
+from tensorkiln.documents import UploadLimits
 from tensorkiln.errors import InvalidModel, UnsupportedOp, listing
-from tensorkiln.formats.tensorflow.nodes import all_nodes, describe, functions_of, producer
+from tensorkiln.formats.original import Found
+from tensorkiln.formats.size import Bodies, refuse_oversized
+from tensorkiln.formats.tensorflow import read
+from tensorkiln.formats.tensorflow.walk import all_nodes, callees, describe, functions_of, producer
 from tensorkiln.graph import checks
 
 _VALUE_FIELDS = {
@@ -20,6 +24,19 @@ _VALUE_FIELDS = {
     **dict.fromkeys(("int8", "uint8", "int16", "uint16", "int32"), "int_val"),
     "int64": "int64_val",
 }
+
+
+def check_size(found: Found, limits: UploadLimits) -> None:
+    """Keras and Lite models are held by the limits on time and memory instead."""
+    if found.format not in ("graphdef", "savedmodel"):
+        return
+    graph = read.graph_def(found)
+    functions = functions_of(graph)
+
+    def bodies_of(node: Any) -> Bodies:
+        return ((name, functions[name].node_def) for name in callees(node, functions))
+
+    refuse_oversized(graph.node, bodies_of, limits)
 
 
 def check_structure(graph: Any) -> None:

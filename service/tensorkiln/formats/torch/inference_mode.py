@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorkiln.runtimes import torch_graphs
+from tensorkiln.runtimes.torch import graphs
 
 _OFF = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
 
@@ -16,8 +16,8 @@ def settle_script(module: Any, method: str) -> None:
     module.eval()
     graph = module._c._get_method(method).graph
     torch._C._jit_pass_inline(graph)
-    torch_graphs.move_to(graph, "cpu")
-    for node in torch_graphs.nodes_of(graph):
+    graphs.move_to(graph, "cpu")
+    for node in graphs.nodes_of(graph):
         if node.kind() == "prim::Print" or _counts_batches(node):
             node.destroy()
             continue
@@ -32,7 +32,7 @@ def settle_script(module: Any, method: str) -> None:
 
 
 def settle_program(program: Any) -> None:
-    for node in torch_graphs.fx_nodes_of(program.graph_module):
+    for node in graphs.fx_nodes_of(program.graph_module):
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
         names = [argument.name for argument in node.target._schema.arguments]

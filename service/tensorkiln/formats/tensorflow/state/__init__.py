@@ -1,13 +1,14 @@
 """Reads the optimizer state of TensorFlow and Keras uploads."""
 
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.tensorflow.read import graph_def, is_hdf5
+from tensorkiln.formats.tensorflow.read import graph_def
+from tensorkiln.formats.tensorflow.read.keras import is_hdf5
 from tensorkiln.formats.tensorflow.state import graphs, keras_files, objects
 from tensorkiln.formats.tensorflow.state.variables import checkpoint_of
 from tensorkiln.training.findings import Findings
 
 
-def read(found: Found, context: Context) -> list[Findings]:
+def read_state(found: Found, context: Context) -> list[Findings]:
     if found.format == "keras":
         if is_hdf5(found):
             return keras_files.read_h5(found)

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
 from tensorkiln.formats.tensorflow.state.variables import Variable
 from tensorkiln.tensors import DATATYPES
 from tensorkiln.training.document import UNKNOWN
@@ -82,8 +85,6 @@ def _optimizer(word: str) -> str:
 
 
 def _applied(node: Any, optimizer: str, values: "_Values") -> Iterator[Slot | Setting]:
-    from tensorflow.python.framework import op_def_registry
-
     if (definition := op_def_registry.get(node.op)) is None or not node.input:
         return
     weight = values.source(node.input[0]).name
@@ -122,8 +123,6 @@ class _Values:
         return self[name]
 
     def __getitem__(self, name: str) -> Variable:
-        import tensorflow as tf
-
         if name in self._saved:
             return self._saved[name]
         node = self._nodes.get(name)

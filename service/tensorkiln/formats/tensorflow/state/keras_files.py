@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.original import Context, Found, require
-from tensorkiln.formats.tensorflow.read import hdf5_attribute, keras_config, siblings
+from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.tensorflow.read import siblings
+from tensorkiln.formats.tensorflow.read.keras import hdf5_attribute, keras_config
 from tensorkiln.formats.tensorflow.state import numbered
 from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
 from tensorkiln.formats.tensorflow.state.variables import Variable
@@ -55,9 +57,6 @@ def read_archive(found: Found, context: Context) -> list[Findings]:
 
 
 def _datasets(path: Path) -> dict[str, Variable]:
-    require("tensorflow", "h5py")
-    import h5py
-
     found = {}
 
     def note(name: str, entry: Any) -> None:
@@ -71,8 +70,6 @@ def _datasets(path: Path) -> dict[str, Variable]:
 
 
 def _values(path: Path, name: str) -> Array:
-    import h5py
-
     with h5py.File(path) as file:
         dataset = file[name]
         if dataset.external or dataset.is_virtual:

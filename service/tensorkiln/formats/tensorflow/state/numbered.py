@@ -5,9 +5,11 @@ from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.tensorflow.read.keras import load_keras
 from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
 from tensorkiln.formats.tensorflow.state.variables import Variable
 from tensorkiln.training.findings import Findings
@@ -32,11 +34,7 @@ def _by_rebuilding(
     variables: list[Variable], config: Any, found: Found, context: Context
 ) -> tuple[list[Labelled], list[str]]:
     """Let Keras make the same optimizer again, for tiny stand-ins of the model's weights."""
-    import tensorflow as tf
-
-    from tensorkiln.formats.tensorflow import keras_model
-
-    keras, model = keras_model.load(found, context.folder)
+    keras, model = load_keras(found, context.folder)
     weights = model.trainable_variables
     names = [_STAND_IN.format(index) for index in range(len(weights))]
     make = getattr(keras, "Variable", tf.Variable)

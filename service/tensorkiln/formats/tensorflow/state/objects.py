@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
+
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.tensorflow.read import meta_graph, siblings
 from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
@@ -38,8 +41,6 @@ def read(saved: Mapping[str, Variable], found: Found) -> list[Findings]:
 
 class _Objects:
     def __init__(self, saved: Mapping[str, Variable]) -> None:
-        from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
-
         serialized = saved[OBJECT_GRAPH].read
         assert serialized
         self._nodes = TrackableObjectGraph.FromString(serialized().item()).nodes
@@ -105,8 +106,6 @@ class _Objects:
 
 def _optimizer_config(found: Found) -> Any:
     """Keras 2 kept it in the graph at first, and later in a file beside it."""
-    from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
-
     if path := siblings(found).get("keras_metadata.pb"):
         nodes = SavedMetadata.FromString(path.read_bytes()).nodes
         texts = [node.metadata for node in nodes if node.node_path == "root"]

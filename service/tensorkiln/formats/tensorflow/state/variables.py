@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.original import Context, Found, require
+from tensorkiln.formats.original import Context, Found
 from tensorkiln.formats.tensorflow.read import lay_out
 from tensorkiln.tensors import Array, Shape
 from tensorkiln.training.findings import Setting, Slot
@@ -32,8 +33,6 @@ def checkpoint_of(found: Found, context: Context) -> dict[str, Variable]:
     prefix = lay_out(found, context.folder) / "variables" / "variables"
     if not prefix.with_suffix(".index").exists():
         return {}
-    require("tensorflow", "tensorflow")
-    import tensorflow as tf
 
     def read(key: str) -> Array:
         try:
