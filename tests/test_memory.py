@@ -210,8 +210,10 @@ def manage(tmp_path, monkeypatch):
         monkeypatch.setattr(managed, "load_compiled", kind)
         pool = Pool(budget, Bag(lifted=nullcontext))
 
-        def used(**info):
-            plan = Bag(info=Bag(runtime="any", confined=False, **info), cores=1)
+        def used(device="cpu", gpu=None, **info):
+            plan = Bag(
+                info=Bag(runtime="any", confined=False, device=device, gpu=gpu, **info), cores=1
+            )
             engine = managed.ManagedEngine(
                 pool, watchdog, "1" * 64, None, files, Bag(plan=plan), None
             )
@@ -237,12 +239,12 @@ def test_a_long_run_keeps_no_other_engine_from_loading(manage):
         try:
             for engine, end in zip((slow, busy), ends, strict=True):
                 threads.submit(engine.run, end)
-                wait_for(engine.in_use)
+                wait_for(lambda engine=engine: engine.seat.runs)
             third = threads.submit(used)
             wait_for(lambda: not (slow.loaded or busy.loaded), 10)
             ends[1].set()
             assert third.result(10).loaded
-            assert (slow.loaded, slow.in_use(), busy.loaded) == (True, True, False)
+            assert (slow.loaded, len(slow.seat.runs), busy.loaded) == (True, 1, False)
         finally:
             for end in ends:
                 end.set()
@@ -261,7 +263,7 @@ def test_what_an_engine_keeps_of_its_largest_run_counts_and_makes_room(manage, m
     used = manage(Engine, 40 * MIB)
     other, growing = used(), used()
     growing.run({"x": np.broadcast_to(0, 64 * MIB)})
-    assert growing.size > 48 * MIB
+    assert growing.seat.size > 48 * MIB
     wait_for(lambda: not other.loaded)
 
 
@@ -287,7 +289,7 @@ def test_a_full_gpu_gives_up_its_own_engines_until_the_new_one_fits(manage):
         return make(device="cuda", gpu=gpu, takes=takes)
 
     engines = [used(1, 2), used(0, 1), used(0, 1)]
-    wait_for(lambda: all(engine.has_had_its_turn() for engine in engines))
+    wait_for(lambda: all(engine.seat.has_had_its_turn() for engine in engines))
     engines.append(used(0, 1))
     assert [engine.loaded for engine in engines] == [True, False, True, True]
     with pytest.raises(NotReady, match="Failed to allocate"):

@@ -20,7 +20,7 @@ from tensorkiln.runtimes.hosted import Plan
 from tensorkiln.runtimes.loading import COMPILED
 from tensorkiln.runtimes.target import Target
 from tensorkiln.serving.batcher import Batcher
-from tensorkiln.serving.engines import memory
+from tensorkiln.serving.engines.ceiling import limit_runs
 from tensorkiln.serving.engines.files import EngineFiles
 from tensorkiln.serving.engines.flight_recorder import FlightRecorder
 from tensorkiln.serving.engines.managed import ManagedEngine
@@ -53,7 +53,7 @@ class Loader:
         self, settings: Settings, store: Store, target: Target, recorder: FlightRecorder
     ) -> None:
         self._settings, self._store, self._target = settings, store, target
-        ceiling = memory.limit_runs(settings, target.cores)
+        ceiling = limit_runs(settings, target.cores)
         self.pool = Pool(settings.memory_budget // settings.workers, ceiling)
         self.watchdog = watchdog = Watchdog(settings, store, recorder)
         # Of its own, so that loads which wait for S3 or for room hold up no call to the catalog.
@@ -68,7 +68,7 @@ class Loader:
         watchdog.blame_last_crash()
         _repeat(0.25, watchdog.check_runs)
         _repeat(1, watchdog.end_terms)
-        _repeat(1, lambda: self.pool.tidy(idle=not watchdog.runs))
+        _repeat(1, self.pool.tidy)
 
     async def load(self, version: Version) -> Batcher:
         """The engine of a ready version or, while that is unusable, its portable model."""
@@ -124,10 +124,8 @@ class Loader:
         return None
 
     def _portable_info(self, version: Version, portable: Portable) -> EngineInfo:
-        device = self._target.device_for(version.options)
-        if portable.runtime != ort.NAME and not version.options.needs_gpu:
-            # Only a compile finds out whether a framework can use the GPU.
-            device = "cpu"
+        # Only a compile finds out whether the model runs on a GPU, and is right there.
+        device = self._target.device_for(version.options) if version.options.needs_gpu else "cpu"
         return EngineInfo(
             runtime=portable.runtime,
             provider=ort.PROVIDERS[device] if portable.runtime == ort.NAME else portable.runtime,

@@ -1,25 +1,25 @@
 """An Engine that is loaded on demand, may be unloaded between runs, and is watched as it runs."""
 
-import gc
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from weakref import finalize, ref
+from weakref import finalize
 
 from pydantic import ByteSize
 
-from tensorkiln.documents import WARMUP_FILE, EngineInfo
+from tensorkiln.documents import WARMUP_FILE
 from tensorkiln.errors import DeviceLost, InferenceFailed, NotReady
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.confined import Cell, ConfinedEngine, Crashed
 from tensorkiln.runtimes.engine import Cancel, Engine
 from tensorkiln.runtimes.loading import load_compiled
 from tensorkiln.serving.engines import memory
+from tensorkiln.serving.engines.ceiling import is_arena_full, is_exhaustion
 from tensorkiln.serving.engines.files import EngineFiles
-from tensorkiln.serving.engines.flight_recorder import tag_of
 from tensorkiln.serving.engines.pool import Pool
+from tensorkiln.serving.engines.seat import Seat
 from tensorkiln.serving.engines.watchdog import Watchdog
 from tensorkiln.tensors import Signature, Tensors, load_inputs
 
@@ -28,11 +28,6 @@ _OVERHEAD = 512 << 10
 # Growth past this many times the files' size is taken to be the doing of other threads.
 _MOST_GROWTH = 4
 _KEEPS_BUFFERS = "openvino"
-_SHORTEST_TURN_SECONDS = 0.05
-# A turn that is not used for this long is over.
-_IDLE_SECONDS = 0.01
-# How long an engine that has just been loaded waits for the requests that it was loaded for.
-_FIRST_RUN_SECONDS = 0.5
 # One at a time in each process, or retries together could take any amount of memory.
 _retrying = threading.Lock()
 _background = ThreadPoolExecutor(8, thread_name_prefix="engines")
@@ -49,25 +44,22 @@ class ManagedEngine:
         cell: Cell,
         on_damage: Callable[[], object],
     ) -> None:
-        self.info: EngineInfo = cell.plan.info
-        self.signature = signature
-        self.loaded = False
-        self.size = self._size_at_load = files.size + _OVERHEAD
-        """Bytes: a guess until it has been loaded once."""
-        self.used_at = self._loaded_at = self._turn_ends = 0.0
+        self.info, self.signature = cell.plan.info, signature
+        self.seat = Seat(files.size + _OVERHEAD, (self.info.device, self.info.gpu))
         self._pool, self._watchdog = pool, watchdog
         self._recipe, self._files, self._cell = recipe, files, cell
         self._on_damage = on_damage
         # What a child does cannot harm this process, so it is not blamed for a crash here.
         self._suspect = None if self.info.confined else recipe
-        self._tag = tag_of(recipe) if self._suspect else 0
-        self._engine: Engine | None = None
-        self._meter: memory.Metered | None = None
         self._loading = threading.Lock()
         self._waking: Future[None] | None = None
         self._restoring: Future[object] | None = None
         self._warm = False
         finalize(self, setattr, pool, "untidy", True)
+
+    @property
+    def loaded(self) -> bool:
+        return self.seat.open
 
     def run(
         self, inputs: Tensors, *, spread: bool = False, cancel: Cancel | None = None
@@ -83,12 +75,9 @@ class ManagedEngine:
                 self._confine("it crashed its process", certain=True)
             raise
         except (InferenceFailed, MemoryError) as error:
-            if not (memory.is_exhaustion(error) and self.info.device == "cpu"):
+            if not (is_exhaustion(error) and self.info.device == "cpu"):
                 raise
             outputs = self._run_alone(error, inputs, cancel)
-        if (meter := self._meter) and meter.size > self.size:
-            self.size = meter.size
-            self._fit()
         if self._files.watched:
             self._check_files()
         return outputs
@@ -100,87 +89,67 @@ class ManagedEngine:
         return self._waking
 
     def load(self) -> None:
-        pool = self._pool
+        pool, seat = self._pool, self.seat
         with self._loading:
-            while not self.loaded:
+            while not seat.open:
                 self._check_files()
-                if not pool.admit(self):
+                if not pool.admit(seat):
                     return
                 try:
                     self._start()
                 except Exception as error:
-                    pool.release(self)
+                    pool.release(seat)
                     if isinstance(error, DeviceLost):
                         self._watchdog.retire(self._recipe, str(error), certain=False)
                         raise
                     # The budget does not cover a GPU, which says for itself when it is full.
-                    full = self.info.device == "cuda" and memory.is_exhaustion(error)
-                    if not (full and pool.evict_from_gpu(self.info.gpu)):
+                    full = self.info.device == "cuda" and is_exhaustion(error)
+                    if not (full and pool.evict_beside(seat)):
                         cause = ort.explain(error)
                         raise NotReady(f"the engine cannot be loaded: {cause}") from None
 
-    def in_use(self) -> bool:
-        return self._watchdog.is_running(self)
-
-    def has_had_its_turn(self) -> bool:
-        now = time.monotonic()
-        if self.used_at == self._loaded_at:
-            return self.loaded and now > self._loaded_at + _FIRST_RUN_SECONDS
-        idle = now > self.used_at + _IDLE_SECONDS and not self.in_use()
-        return self.loaded and (idle or now > self._turn_ends)
-
-    def pause(self) -> None:
-        """New runs wait in `load` until the pool has chosen between `resume` and `unload`."""
-        self.loaded = False
-
-    def resume(self) -> None:
-        self.loaded = True
-
-    def unload(self) -> None:
-        engine = ref(self._engine)
-        self._engine, self._meter, self.size = None, None, self._size_at_load
-        if engine():
-            gc.collect()
-
     def _run(self, inputs: Tensors, spread: bool, cancel: Cancel | None) -> Tensors:
+        seat = self.seat
         while True:
-            # Entered before `loaded` is read, so that the pool cannot miss this run.
-            slot = self._watchdog.enter(self, self._tag, self._suspect, cancel)
+            seat.runs.add(slot := self._watchdog.enter(self._suspect, cancel))
             try:
-                if self.loaded and self._engine:
-                    return self._engine.run(inputs, spread=spread, cancel=cancel)
+                if seat.open and (engine := seat.engine):
+                    outputs = engine.run(inputs, spread=spread, cancel=cancel)
+                    if isinstance(engine, memory.Metered) and engine.size > seat.size:
+                        seat.size = engine.size
+                        self._fit()
+                    return outputs
             finally:
-                self.used_at = self._pool.used_at = time.monotonic()
+                seat.used_at = time.monotonic()
+                seat.runs.remove(slot)
                 self._watchdog.leave(slot)
             self.load()
 
     def _start(self) -> None:
         start = time.monotonic()
-        slot = self._watchdog.enter(None, self._tag, self._suspect, None)
+        self.seat.runs.add(slot := self._watchdog.enter(self._suspect, None))
         try:
             engine, size = self._load_in_child() if self.info.confined else self._load_here()
-            if self.info.runtime == _KEEPS_BUFFERS and not self.info.confined:
-                engine = meter = memory.Metered(engine, size, self._cell.plan.cores)
-            else:
-                meter = None
             self._warm_up(engine)
         finally:
+            self.seat.runs.remove(slot)
             self._watchdog.leave(slot)
-        self.size = self._size_at_load = max(self._size_at_load, meter.size if meter else size)
-        self.used_at = self._loaded_at = now = time.monotonic()
-        self._turn_ends = now + max(now - start, _SHORTEST_TURN_SECONDS)
-        self._engine, self._meter, self.loaded = engine, meter, True
+        size = engine.size if isinstance(engine, memory.Metered) else size
+        self.seat.fill(engine, size, time.monotonic() - start)
         self._fit()
 
     def _fit(self) -> None:
         if self._pool.used > self._pool.budget:
-            _background.submit(self._pool.refit, self)
+            _background.submit(self._pool.refit, self.seat)
 
     def _load_here(self) -> tuple[Engine, int]:
         files, before = self._files, memory.private_bytes()
         with self._pool.ceiling.lifted():
             engine = load_compiled(self.info, files.folder, self._cell.plan.cores)
-        return engine, files.size + min(memory.private_bytes() - before, _MOST_GROWTH * files.size)
+        size = files.size + min(memory.private_bytes() - before, _MOST_GROWTH * files.size)
+        if self.info.runtime == _KEEPS_BUFFERS:
+            engine = memory.Metered(engine, size, self._cell.plan.cores)
+        return engine, size
 
     def _load_in_child(self) -> tuple[Engine, int]:
         engine = ConfinedEngine(self._cell)
@@ -212,10 +181,10 @@ class ManagedEngine:
             with _retrying if cancel else nullcontext():
                 return ConfinedEngine(self._cell).run(inputs, cancel=cancel)
         except InferenceFailed as again:
-            if not (isinstance(again, Crashed) or memory.is_exhaustion(again)):
+            if not (isinstance(again, Crashed) or is_exhaustion(again)):
                 raise
         # The arena refuses a run at no cost to the rest of the process. The heap does not.
-        if self._suspect and not memory.is_arena_full(failure):
+        if self._suspect and not is_arena_full(failure):
             self._confine("a run took all of the server's memory", certain=False)
         limit = ByteSize(self._cell.plan.run_memory).human_readable()
         raise InferenceFailed(

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tensorkiln.errors import Unavailable
 from tensorkiln.runtimes.engine import Cancel
-from tensorkiln.serving.engines.flight_recorder import SLOTS, FlightRecorder
+from tensorkiln.serving.engines.flight_recorder import SLOTS, FlightRecorder, tag_of
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store, quarantine
 
@@ -23,29 +23,28 @@ class Watchdog:
     def __init__(self, settings: Settings, store: Store, recorder: FlightRecorder) -> None:
         self.retiring: str | None = None
         """Why this process is about to restart."""
-        self.runs: dict[int, tuple[object, str | None, Cancel | None]] = {}
-        """By slot: what is being run, its recipe unless a child runs it, and how to stop it."""
         self.terms: dict[str, float] = {}
         """When the quarantine of each recipe that is served here ends, if it does."""
+        self._runs: dict[int, tuple[str | None, Cancel | None]] = {}
         self._free_slots = list(range(SLOTS))
         self._tags = recorder.slots()
         self._settings, self._store, self._recorder = settings, store, recorder
         self._cancelled_at: dict[Cancel, float] = {}
 
-    def enter(self, engine: object, tag: int, recipe: str | None, cancel: Cancel | None) -> int:
-        """Note that a run begins. This and `leave` are on every run's path, and take no lock."""
+    def enter(self, recipe: str | None, cancel: Cancel | None) -> int:
+        """Note that a run begins, and what is to blame should it go wrong.
+
+        This and `leave` are on every run's path, and take no lock.
+        """
         slot = self._free_slots.pop()
-        self._tags[slot] = tag
-        self.runs[slot] = engine, recipe, cancel
+        self._tags[slot] = tag_of(recipe) if recipe else 0
+        self._runs[slot] = recipe, cancel
         return slot
 
     def leave(self, slot: int) -> None:
         self._tags[slot] = 0
-        del self.runs[slot]
+        del self._runs[slot]
         self._free_slots.append(slot)
-
-    def is_running(self, engine: object) -> bool:
-        return any(run[0] is engine for run in list(self.runs.values()))
 
     def blame_last_crash(self) -> None:
         """Call it before anything is loaded."""
@@ -73,8 +72,8 @@ class Watchdog:
     def check_runs(self) -> None:
         """A thread cannot be killed, so a run that ignores its cancel costs the process."""
         now, grace = time.monotonic(), self._settings.grace
-        runs = list(self.runs.values())
-        cancelled = {c: recipe for _, recipe, c in runs if recipe and c and c.requested}
+        runs = list(self._runs.values())
+        cancelled = {c: recipe for recipe, c in runs if recipe and c and c.requested}
         self._cancelled_at = {cancel: self._cancelled_at.get(cancel, now) for cancel in cancelled}
         for cancel, recipe in cancelled.items():
             if now - self._cancelled_at[cancel] > grace:
