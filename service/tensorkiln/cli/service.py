@@ -15,6 +15,7 @@ S = TypeVar("S", bound=WorkerSettings)
 
 
 def add_settings(parser: ArgumentParser, kind: type[WorkerSettings]) -> None:
+    parser.usage = "%(prog)s [FLAG ...]"
     parser.epilog = "Each flag is also the variable TENSORKILN_<FLAG>. Sizes read like 512MiB."
     add_fields(parser, kind)
 

@@ -1,4 +1,4 @@
-// Beside the drawing: a list of nodes, or all that is known of one. It also walks the graph by keyboard.
+// Beside the drawing: a list of nodes, or one node with links to its neighbours.
 
 import { h } from "../lib/dom.js";
 import { count, number, shape, text } from "../lib/format.js";

@@ -5,7 +5,7 @@ import { ask, explain } from "../lib/dialogs.js";
 import { fill, h } from "../lib/dom.js";
 import { count, sentence } from "../lib/format.js";
 import { parseExactly } from "../lib/json.js";
-import { button, empty, field, iconButton, loading, segments } from "../lib/widgets.js";
+import { button, empty, field, iconButton, loading, segments, select } from "../lib/widgets.js";
 import { pictureOf } from "./picture.js";
 import { Viewport } from "./viewport.js";
 
@@ -67,10 +67,7 @@ export class Pane {
   }
 
   #path(query) {
-    const given = Object.entries({ stage: this.stage, ...query }).filter(
-      ([, value]) => value !== undefined,
-    );
-    return `${modelPath(this.#status)}/graph?${new URLSearchParams(given)}`;
+    return modelPath(this.#status, "graph", { stage: this.stage, ...query });
   }
 
   async #readGraph(signal) {
@@ -115,16 +112,13 @@ export class Pane {
   #pick(target) {
     const box = target.closest(".node");
     const [kind, number] = box?.dataset.id.split("-") ?? [];
-    if (kind === "scope")
-      this.#draw([
-        ...this.#scopes,
-        { scope: number, label: box.querySelector("text").textContent },
-      ]);
-    else
-      this.#events.onSelect(
-        this,
-        this.graph.nodes.find(({ id }) => id === Number(number)),
-      );
+    if (kind === "scope") {
+      const label = box.querySelector("text").textContent;
+      this.#draw([...this.#scopes, { scope: number, label }]);
+    } else {
+      const node = this.graph.nodes.find(({ id }) => id === Number(number));
+      this.#events.onSelect(this, node);
+    }
   }
 
   #drawTrail() {
@@ -134,11 +128,7 @@ export class Pane {
   }
 
   #askToExport() {
-    const format = h(
-      "select",
-      { autofocus: true },
-      FILE_FORMATS.map((each) => h("option", each)),
-    );
+    const format = select(FILE_FORMATS, "svg", { autofocus: true });
     const submit = () => {
       const path = this.#path({ format: format.value, scope: this.#scopes.at(-1)?.scope });
       return download(path, `${this.#status.name}-${this.stage}.${format.value}`);

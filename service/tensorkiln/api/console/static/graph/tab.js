@@ -29,13 +29,8 @@ export function graphTab(status) {
     if (panes.length === 2) {
       panes.shift().element.remove();
     } else {
-      panes.unshift(
-        new Pane(
-          status,
-          panes[0].stage === "source" && !status.error ? "optimized" : "source",
-          events,
-        ),
-      );
+      const stage = panes[0].stage === "source" && !status.error ? "optimized" : "source";
+      panes.unshift(new Pane(status, stage, events));
       drawings.prepend(panes[0].element);
     }
     compare.ariaPressed = panes.length === 2;
@@ -63,16 +58,14 @@ export function graphTab(status) {
 
   function update() {
     if (!panes.some(({ graph }) => graph.nodes.includes(selected?.node))) selected = undefined;
-    const lists = panes.map((pane) => {
+    const lists = [];
+    for (const pane of panes) {
       const found = matches(pane.graph, search.value);
       pane.mark("match", search.value.trim() ? found : []);
       pane.mark("selected", selected?.pane === pane ? [selected.node] : []);
-      return (
-        pane.graph.nodes.length > 0 &&
-        !selected &&
-        nodeList(sentence(pane.stage), found, (node) => goTo(pane, node))
-      );
-    });
+      if (!selected && pane.graph.nodes.length)
+        lists.push(nodeList(sentence(pane.stage), found, (node) => goTo(pane, node)));
+    }
     const { pane, node } = selected ?? {};
     // The button that had the focus is about to go.
     if (inspector.contains(document.activeElement)) inspector.focus();

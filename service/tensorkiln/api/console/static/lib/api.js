@@ -10,16 +10,19 @@ export const key = {
   set: (value) => sessionStorage.setItem(KEY_ITEM, value),
 };
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, { error, code }) {
     super(error);
     Object.assign(this, { status, code });
   }
 }
 
-export function modelPath({ name, version }) {
-  const path = `v2/models/${encodeURIComponent(name)}`;
-  return version ? `${path}/versions/${encodeURIComponent(version)}` : path;
+/** The path of a model or version, or of its `route`. Undefined parameters are left out. */
+export function modelPath({ name, version }, route, query = {}) {
+  const steps = (version ? [name, "versions", version] : [name]).map(encodeURIComponent);
+  const path = ["v2/models", ...steps, route].filter(Boolean).join("/");
+  const given = Object.entries(query).filter(([, value]) => value !== undefined);
+  return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
 /** Resolves with the finished XMLHttpRequest, which unlike `fetch` reports an upload's progress. */

@@ -1,6 +1,6 @@
 // Modal dialogs, and the two that any view may need: the key and an error.
 
-import { key } from "./api.js";
+import { download, key } from "./api.js";
 import { fill, h } from "./dom.js";
 import { button, field, iconButton, loading, note, problem } from "./widgets.js";
 
@@ -62,15 +62,16 @@ export function askForKey() {
   });
 }
 
-export const needsKey = (error) => error?.status === 401 || error?.status === 403;
+const needsKey = (error) => error?.status === 401 || error?.status === 403;
 
 /** An error, with the way out if that is a key. */
 export const explain = (error) =>
   problem(error, needsKey(error) && button("Enter key", askForKey, "key"));
 
-/** For work that has no place on the page to show its error. */
-export const alertOnFailure = (promise) =>
-  promise.catch((error) => ask({ title: "That failed", content: explain(error), action: "OK" }));
+export function downloadButton(label, path, filename = label) {
+  const report = (error) => ask({ title: "That failed", content: explain(error), action: "OK" });
+  return iconButton(`Download ${label}`, () => download(path, filename).catch(report), "download");
+}
 
 /** An element that shows what `promise` gives, once it does, or else its error. */
 export function awaited(promise) {

@@ -1,6 +1,7 @@
 // Shows JSON as it was sent. Plain parsing would round 64-bit integers and reject NaN.
 
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s"{}[\],:]+/g;
+const BRACKETS = new Set("[]{}");
 
 /** A list of plain values stays on one line, and is cut short after `most` of them. */
 export function pretty(source, most = Infinity) {
@@ -10,21 +11,11 @@ export function pretty(source, most = Infinity) {
   const newline = (level) => `\n${"  ".repeat(Math.max(level, 0))}`;
   for (let at = 0; at < tokens.length; at++) {
     const token = tokens[at];
-    if (token === "[" && !["{", "["].includes(tokens[at + 1]) && tokens.includes("]", at)) {
-      const end = tokens.indexOf("]", at);
-      const inner = tokens.slice(at + 1, end);
-      if (!inner.includes("{") && !inner.includes("[")) {
-        pieces.push(
-          inline(
-            inner.filter((each) => each !== ","),
-            most,
-          ),
-        );
-        at = end;
-        continue;
-      }
-    }
-    if (token === "{" && tokens[at + 1] === "}") pieces.push(token + tokens[++at]);
+    const end = token === "[" ? endOfPlainList(tokens, at) : undefined;
+    if (end) {
+      pieces.push(inline(tokens.slice(at + 1, end), most));
+      at = end;
+    } else if (token === "{" && tokens[at + 1] === "}") pieces.push(token + tokens[++at]);
     else if (token === "{" || token === "[") pieces.push(token + newline(++depth));
     else if (token === "}" || token === "]") pieces.push(newline(--depth) + token);
     else if (token === ",") pieces.push(token + newline(depth));
@@ -33,7 +24,15 @@ export function pretty(source, most = Infinity) {
   return pieces.join("");
 }
 
-function inline(values, most) {
+/** Where the list that opens at `start` closes, unless it holds a list or an object. */
+function endOfPlainList(tokens, start) {
+  let at = start + 1;
+  while (at < tokens.length && !BRACKETS.has(tokens[at])) at++;
+  return tokens[at] === "]" ? at : undefined;
+}
+
+function inline(tokens, most) {
+  const values = tokens.filter((token) => token !== ",");
   const rest = values.length > most ? `, … ${values.length - most} more` : "";
   return `[${values.slice(0, most).join(", ")}${rest}]`;
 }

@@ -1,7 +1,7 @@
 // Form fields for the parameters of an OpenAPI operation.
 
 import { h } from "./dom.js";
-import { field } from "./widgets.js";
+import { field, select } from "./widgets.js";
 
 export function parameterFields(parameters) {
   const controls = new Map(parameters.map((parameter) => [parameter, controlFor(parameter)]));
@@ -27,10 +27,7 @@ export function parameterFields(parameters) {
 
 function controlFor({ schema, required }) {
   const choices = schema.type === "boolean" ? [true, false] : schema.enum;
-  if (choices) {
-    const option = (choice) => h("option", { selected: choice === schema.default }, String(choice));
-    return h("select", choices.map(option));
-  }
+  if (choices) return select(choices, schema.default);
   if (schema.type === "array")
     return h("textarea", { rows: 2, placeholder: "one a line", spellcheck: "false" });
   const value = required && schema.examples?.[0];

@@ -23,6 +23,16 @@ export const button = (label, onclick, symbol) =>
 export const iconButton = (label, onclick, symbol) =>
   h("button.quiet", { type: "button", onclick, title: label, "aria-label": label }, icon(symbol));
 
+export const select = (choices, chosen, attributes = {}) =>
+  h(
+    "select",
+    attributes,
+    choices.map((choice) => h("option", { selected: choice === chosen }, String(choice))),
+  );
+
+export const filterBox = (label, oninput) =>
+  h("input", { type: "search", placeholder: "Filter", "aria-label": `Filter ${label}`, oninput });
+
 export function problem({ message, code: name }, ...more) {
   const text = h("div", h("p", sentence(message)), name && code(name), more);
   return h(".problem", { role: "alert" }, icon("alert"), text);

@@ -91,6 +91,6 @@ function askToRemove(name, alias) {
 }
 
 async function change(name, alias, request) {
-  await call(`${modelPath({ name })}/aliases/${encodeURIComponent(alias)}`, request);
+  await call(modelPath({ name }, `aliases/${encodeURIComponent(alias)}`), request);
   await catalog.refresh();
 }

@@ -7,7 +7,7 @@ const BLANKS = { BOOL: true, BYTES: "1" };
 /** Gives the request's text, and whether it is known to run. */
 export async function exampleRequest(status, signal) {
   try {
-    const { responseText } = await call(`${modelPath(status)}/example`, { signal });
+    const { responseText } = await call(modelPath(status, "example"), { signal });
     return { text: responseText, proven: true };
   } catch (error) {
     // The API key may not read the example, and a model that took no generated input has none.

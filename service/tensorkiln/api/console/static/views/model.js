@@ -27,7 +27,7 @@ const TABS = {
 export function modelPage(route, signal) {
   const page = h(".page", loading());
   const feed = new Feed(
-    () => json(`${modelPath(route)}/status`, { signal }),
+    () => json(modelPath(route, "status"), { signal }),
     (status) => (status && !isSettled(status) ? 250 : 5000),
   );
   const progress = h(".contents");
@@ -40,10 +40,8 @@ export function modelPage(route, signal) {
 
   feed.watch(({ value, error }) => {
     // A moment without the server should not cost the request that someone is editing.
-    if (error)
-      return value && (!error.status || error.status >= 500)
-        ? null
-        : redraw({ refusal: error.message });
+    if (error && value && (!error.status || error.status >= 500)) return;
+    if (error) return redraw({ refusal: error.message });
     if (!route.version) return location.replace(linkTo(value));
     drawProgress({ state: value.state, stage: value.stage });
     const { state, engine, notes, other_signatures: others } = value;

@@ -1,7 +1,7 @@
 // What training left in the upload: hyperparameters, and state tensors with their histograms.
 
-import { download, json, modelPath } from "../lib/api.js";
-import { alertOnFailure, awaited } from "../lib/dialogs.js";
+import { json, modelPath } from "../lib/api.js";
+import { awaited, downloadButton } from "../lib/dialogs.js";
 import { fill, h, svg } from "../lib/dom.js";
 import { bytes, count, NOTHING, number, sentence, shape, words } from "../lib/format.js";
 import {
@@ -11,7 +11,7 @@ import {
   code,
   empty,
   figure,
-  iconButton,
+  filterBox,
   note,
   table,
 } from "../lib/widgets.js";
@@ -19,7 +19,7 @@ import {
 const ROWS_AT_A_TIME = 100;
 
 export const optimizerTab = (status, signal) =>
-  awaited(json(`${modelPath(status)}/optimizer`, { signal }).then((found) => view(status, found)));
+  awaited(json(modelPath(status, "optimizer"), { signal }).then((found) => view(status, found)));
 
 function view(
   status,
@@ -58,10 +58,7 @@ const HYPERPARAMETER_COLUMNS = {
 };
 
 function tensorColumns(status) {
-  const saving = (name) => () =>
-    alertOnFailure(
-      download(`${modelPath(status)}/optimizer/tensors/${encodeURIComponent(name)}`, `${name}.npy`),
-    );
+  const pathOf = (name) => modelPath(status, `optimizer/tensors/${encodeURIComponent(name)}`);
   return {
     Tensor: ({ name, parameter }) => [code(parameter ?? name), parameter && h("small.line", name)],
     Kind: ({ kind }) => words(kind),
@@ -73,8 +70,7 @@ function tensorColumns(status) {
     "#Max": ({ max }) => number(max),
     "#L2 norm": ({ norm }) => number(norm),
     "#Non-finite": ({ non_finite: n }) => (n ? badge(number(n), "failed") : number(n)),
-    "#File": ({ name, stored }) =>
-      stored && iconButton(`Download ${name}`, saving(name), "download"),
+    "#File": ({ name, stored }) => stored && downloadButton(name, pathOf(name), `${name}.npy`),
   };
 }
 
@@ -101,12 +97,7 @@ function histogram(bins) {
 function listing(title, columns, rows) {
   if (!rows.length) return null;
   const place = h(".stack");
-  const filter = h("input", {
-    type: "search",
-    placeholder: "Filter",
-    "aria-label": `Filter ${title}`,
-    oninput: () => draw(),
-  });
+  const filter = filterBox(title, () => draw());
   function draw(most = ROWS_AT_A_TIME) {
     const wanted = filter.value.toLowerCase();
     const found = rows.filter(({ name, parameter, kind }) =>

@@ -1,10 +1,10 @@
 // What a version takes and gives, what runs it, and where it came from.
 
-import { download, json, modelPath } from "../lib/api.js";
-import { alertOnFailure, awaited } from "../lib/dialogs.js";
+import { json, modelPath } from "../lib/api.js";
+import { awaited, downloadButton } from "../lib/dialogs.js";
 import { h } from "../lib/dom.js";
 import { bytes, engineName, moment, sentence, shape, text } from "../lib/format.js";
-import { badge, card, code, facts, iconButton, table } from "../lib/widgets.js";
+import { badge, card, code, facts, table } from "../lib/widgets.js";
 import { aliasesCard } from "./aliases.js";
 import { trafficFigures } from "./traffic.js";
 
@@ -60,12 +60,7 @@ function uploadCard(status) {
   const file = ({ role, filename, size }) => {
     // A client may have given the samples the same file name as the model.
     const part = role === "model" ? filename : role;
-    const path = `${modelPath(status)}/file?${new URLSearchParams({ part })}`;
-    const saving = iconButton(
-      `Download ${filename}`,
-      () => alertOnFailure(download(path, filename)),
-      "download",
-    );
+    const saving = downloadButton(filename, modelPath(status, "file", { part }));
     return [sentence(role), h(".file", code(filename), h("small", bytes(size)), saving)];
   };
   const options = Object.entries(status.options).map(([name, value]) =>

@@ -3,17 +3,12 @@
 import { catalog, newest } from "../feeds.js";
 import { h, redrawer } from "../lib/dom.js";
 import { icon } from "../lib/icons.js";
-import { badge, note } from "../lib/widgets.js";
+import { badge, filterBox, note } from "../lib/widgets.js";
 import { currentRoute, linkTo } from "../routes.js";
 import { askForUpload } from "./upload.js";
 
 export function sidebar() {
-  const filter = h("input", {
-    type: "search",
-    placeholder: "Filter",
-    "aria-label": "Filter models",
-    oninput: update,
-  });
+  const filter = filterBox("models", update);
   const list = h("nav", { "aria-label": "Models" });
   const redraw = redrawer(list, (items) => items.map(item));
   const notice = note();

@@ -34,9 +34,8 @@ function draw(samples, selects) {
 
 function total({ time, counters }, selects) {
   const sum = { time, served: 0, failed: 0, seconds: 0 };
-  for (const {
-    inference_stats: { success, fail },
-  } of counters.filter(selects)) {
+  for (const version of counters.filter(selects)) {
+    const { success, fail } = version.inference_stats;
     sum.served += success.count;
     sum.failed += fail.count;
     sum.seconds += success.ns / 1e9;

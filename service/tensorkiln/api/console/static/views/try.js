@@ -20,7 +20,7 @@ export const tryTab = (status, signal) =>
   awaited(exampleRequest(status, signal).then((example) => panel(status, example, signal)));
 
 function panel(status, { text, proven }, signal) {
-  const path = `${modelPath(status)}/infer`;
+  const path = modelPath(status, "infer");
   const reply = h(".stack.reply", note("Send the request to see the reply."));
   const sample = h(".stack");
   let body, language;

@@ -6,7 +6,7 @@ import { ask } from "../lib/dialogs.js";
 import { fill, h } from "../lib/dom.js";
 import { bytes } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
-import { field, iconButton, note } from "../lib/widgets.js";
+import { field, iconButton, note, select } from "../lib/widgets.js";
 import { linkTo } from "../routes.js";
 import { optionFields } from "./options.js";
 
@@ -120,11 +120,10 @@ export function askForUpload(givenName = "") {
 
 function partRow(part, remove) {
   const { name, size } = part.file;
-  const role = h(
-    "select",
-    { "aria-label": `Role of ${name}`, onchange: () => (part.role = role.value) },
-    ROLES.map((each) => h("option", { selected: each === part.role }, each)),
-  );
+  const role = select(ROLES, part.role, {
+    "aria-label": `Role of ${name}`,
+    onchange: () => (part.role = role.value),
+  });
   const removal = iconButton(`Remove ${name}`, () => remove(part), "close");
   return h("li", h("span", name), h("small", bytes(size)), role, removal);
 }
