@@ -1,19 +1,16 @@
 """Asks a server over gRPC with tritonclient's messages, and puts it under load with h2load."""
 
 import re
-import shutil
-import subprocess
-from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Literal
 
 import grpc
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
+from benchmarks import h2load
 from benchmarks.machine import BenchmarkError
 from benchmarks.models import Load, Tensors
-from benchmarks.oip import compare
+from benchmarks.oip import Request, compare
 from benchmarks.rounds import Sample
 
 Contents = Literal["raw", "typed"]
@@ -55,18 +52,20 @@ def check(address: str, model: Load, contents: Contents) -> int:
         return _PREFIX_BYTES + len(calls[0].result())
 
 
+def framed(address: str, message: bytes) -> Request:
+    headers = {"content-type": "application/grpc", "te": "trailers"}
+    body = b"\0" + len(message).to_bytes(4, "big") + message
+    return Request(f"http://{address}{METHOD}", headers, body)
+
+
 def load(address: str, message: bytes, calls: int, seconds: int, answer_bytes: int) -> Sample:
     """Keeps `calls` in flight, on up to eight connections."""
-    if not shutil.which("h2load"):
-        raise BenchmarkError("h2load is not installed; on Debian: apt-get install nghttp2-client")
     channels = min(calls, _MOST_CHANNELS)
-    command = ["h2load", f"-c{channels}", f"-m{calls // channels}", f"-D{seconds}"]
-    command += ["-Hcontent-type:application/grpc", "-Hte:trailers", f"http://{address}{METHOD}"]
-    with NamedTemporaryFile() as body:
-        Path(body.name).write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
-        run = subprocess.run([*command, "-d", body.name], capture_output=True, text=True)
-    found = re.search(r"(\d+) succeeded, 0 failed.*\((\d+)\) data", run.stdout, re.DOTALL)
+    options = f"-c{channels}", f"-m{calls // channels}", f"-D{seconds}"
+    with h2load.running(framed(address, message), *options) as process:
+        report, _ = process.communicate()
+    found = re.search(r"(\d+) succeeded, 0 failed.*\((\d+)\) data", report, re.DOTALL)
     # To h2load a gRPC error is a success too. But it has no message, so the bytes fall short.
     if not found or not 0 < int(found[1]) * answer_bytes <= int(found[2]):
-        raise BenchmarkError(f"{address}: some calls failed:\n{run.stderr}{run.stdout[-1000:]}")
+        raise BenchmarkError(f"{address}: some calls failed:\n{report[-1000:]}")
     return {"rate": int(found[1]) / seconds}

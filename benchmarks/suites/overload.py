@@ -1,8 +1,14 @@
 """What is left for others while one client asks for far too much."""
 
+import math
+import re
+import resource
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -10,11 +16,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from benchmarks import arrivals, kiln, oip, wrk
+from benchmarks import h2load, kiln, oip, rpc, wrk
 from benchmarks.machine import CORES, BenchmarkError
 from benchmarks.models import MLP
+from benchmarks.probes import probing
+from benchmarks.process import HOST, free_port
 from benchmarks.report import Table, at_least, at_most, figure
-from benchmarks.rounds import progress
+from benchmarks.rounds import Sample, alternate, medians, progress
 from benchmarks.suites import Plan
 
 FACTOR = 5
@@ -22,6 +30,7 @@ USEFUL_GOAL = 0.9
 HEALTH_GOAL_MS = 100
 # The default --max-wait is 10 s of work, which takes 2.5 s to pile up.
 FILLING_SECONDS = 4
+_BURSTS_A_SECOND, _CHANNELS, _PLENTY = 20, 16, 10**6
 # Slow enough that making the load takes little of the cores that it shares with the server.
 _SIDE = 1024
 _GRAPHS = {
@@ -43,13 +52,22 @@ _GRAPHS = {
 
 
 def endure(plan: Plan) -> Table:
-    with kiln.start() as ours:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    grpc_port = free_port()
+    with kiln.start({"TENSORKILN_GRPC_PORT": str(grpc_port)}) as ours:
         url = ours.server.url
         ours.upload(MLP.name, MLP.path.read_bytes())
         for name, graph in _GRAPHS.items():
             ours.upload(name, _model(graph))
         ours.tree.settle()
-        slow = oip.encode(url, "slow", {"x": np.ones((1, 1), np.float32)}, "JSON")
+        one = {"x": np.ones((1, 1), np.float32)}
+        slow = oip.encode(url, "slow", one, "JSON")
+        lanes = {
+            "the fast lane": slow,
+            "FastAPI": replace(slow, url=f"{slow.url}?general"),
+            "gRPC": rpc.framed(f"{HOST}:{grpc_port}", rpc.encode("slow", one, "raw")),
+        }
         tiny = oip.encode(url, MLP.name, MLP.feed(), "JSON")
         # Each number takes 10.6 bytes.
         numbers = np.random.default_rng(0).random(19_000_000, np.float32)
@@ -58,7 +76,10 @@ def endure(plan: Plan) -> Table:
         endless = oip.encode(url, "endless", {"x": np.array(2**60)}, "JSON")
 
         loads: dict[str, Callable[[], str]] = {
-            f"{FACTOR} times the capacity of a slow model": lambda: _flood(slow, plan),
+            **{
+                f"{FACTOR} times a slow model's capacity, {lane}": partial(_flood, ours, each, plan)
+                for lane, each in lanes.items()
+            },
             "1,000 connections to the same tiny model": lambda: (
                 f"{figure(wrk.load(tiny, 1000, plan.seconds)['rate'])} requests/s"
             ),
@@ -69,8 +90,8 @@ def endure(plan: Plan) -> Table:
         rows, samples = [], {}
         for name, load in loads.items():
             with (
-                arrivals.probing(f"{url}/v2/health/live") as health,
-                arrivals.probing(tiny.url, tiny) as neighbour,
+                probing(f"{url}/v2/health/live") as health,
+                probing(tiny.url, tiny) as neighbour,
             ):
                 result = load()
             oip.check(url, MLP, "JSON")
@@ -83,17 +104,46 @@ def endure(plan: Plan) -> Table:
     return Table("Overload", columns, rows, samples)
 
 
-def _flood(request: oip.Request, plan: Plan) -> str:
-    # Measured here, since the probes take their part of the cores from both figures.
-    peak = wrk.load(request, 4 * CORES, plan.seconds)["rate"]
-    rates = arrivals.offer(request, FACTOR * peak, FILLING_SECONDS, 2 * plan.seconds)
-    if rates.keys() != {200, 503}:
-        raise BenchmarkError(f"{request.url}: expected answers and refusals, got {rates}")
-    useful = rates[200] / peak
+def _flood(ours: kiln.Kiln, request: oip.Request, plan: Plan) -> str:
+    """The peak is measured in turns with it, since the probes take their part from both."""
+    grpc = request.url.endswith(rpc.METHOD)
+    protocol = [] if grpc else ["--h1"]
+
+    def rates(options: list[str], filling: float) -> Sample:
+        with h2load.running(request, *protocol, *options):
+            time.sleep(filling)
+            before, start = _outcomes(ours), time.perf_counter()
+            time.sleep(plan.seconds)
+            counts, seconds = _outcomes(ours) - before, time.perf_counter() - start
+        ours.tree.settle()
+        if counts.keys() - {"success", "overloaded"}:
+            raise BenchmarkError(f"{request.url}: expected answers and refusals, got {counts}")
+        return {name: counts[name] / seconds for name in ("success", "overloaded")}
+
+    def peak() -> Sample:
+        return rates([f"-c{4 * CORES}", f"-n{_PLENTY}"], 1)
+
+    rate = math.ceil(FACTOR * peak()["success"] / _BURSTS_A_SECOND)
+    if grpc:
+        flood = [f"-c{_CHANNELS}", "-m256", f"-n{_PLENTY}"]
+        flood.append(f"--rps={rate * _BURSTS_A_SECOND / _CHANNELS}")
+    else:
+        # Each request on a connection of its own, as from clients that know nothing of each other.
+        flood = [f"-c{_PLENTY}", f"-n{_PLENTY}", f"-r{rate}"]
+        flood.append(f"--rate-period={1000 // _BURSTS_A_SECOND}ms")
+    turns = {"peak": peak, "flood": partial(rates, flood, FILLING_SECONDS)}
+    best, flooded = map(medians, alternate(turns, plan.rounds).values())
+    useful = flooded["success"] / best["success"]
     return (
-        f"{figure(rates[200])} answers/s and {figure(rates[503])} refusals/s; "
+        f"{figure(flooded['success'])} answers/s and {figure(flooded['overloaded'])} refusals/s; "
         f"{figure(useful)} of the peak, {at_least(useful, USEFUL_GOAL)}"
     )
+
+
+def _outcomes(ours: kiln.Kiln) -> Counter[str]:
+    text = oip.http.get(f"{ours.server.url}/metrics").text
+    counts = re.findall(r'requests_total{model="slow".*outcome="(\w+)"} (\d+)', text)
+    return Counter({outcome: int(count) for outcome, count in counts})
 
 
 def _connect(request: oip.Request) -> HTTPConnection:
