@@ -1,10 +1,13 @@
 """The options `input=` and `output=`, which mean the same for every format."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
 from tensorkiln.errors import InvalidModel, listing
 from tensorkiln.tensors import FREE, TensorSpec
+
+T = TypeVar("T")
 
 
 def narrow(own: Sequence[TensorSpec], stated: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
@@ -25,6 +28,16 @@ def narrow(own: Sequence[TensorSpec], stated: Sequence[TensorSpec]) -> tuple[Ten
             )
         specs[spec.name] = declared.model_copy(update={"shape": shape})
     return tuple(specs.values())
+
+
+def choose_outputs(
+    names: Sequence[str], own: Mapping[str, T], inner: Mapping[str, T] = {}
+) -> dict[str, T]:
+    """Those that `output=` names, among the model's own and its inner tensors, or else its own."""
+    for name in names:
+        if name not in own and name not in inner:
+            raise no_such_output(name, own, inner)
+    return {name: own[name] if name in own else inner[name] for name in names or own}
 
 
 def no_such_input(name: str, own: Collection[str]) -> InvalidModel:

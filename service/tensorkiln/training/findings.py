@@ -1,23 +1,9 @@
 """What the reader of a format reports about one optimizer."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorkiln.tensors import Array, Shape
-
-# The frameworks' words for the same thing, in snake case.
-_SYNONYMS = {
-    "lr": "learning_rate",
-    "current_learning_rate": "learning_rate",
-    "beta_1": "beta1",
-    "beta_2": "beta2",
-    "eps": "epsilon",
-    "current_loss_scale": "loss_scale",
-    "dynamic_scale": "loss_scale",
-    "loss_scaling": "loss_scale",
-    "use_nesterov": "nesterov",
-}
 
 
 @dataclass(frozen=True)
@@ -57,8 +43,3 @@ class Findings:
     @property
     def is_empty(self) -> bool:
         return not (self.optimizer or self.settings or self.state or self.accumulators)
-
-
-def setting_kind(word: str) -> str:
-    snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", word).lower().lstrip("_")
-    return _SYNONYMS.get(snake, snake)

@@ -46,10 +46,7 @@ def record_source(found: Found, context: Context, folder: Path) -> None:
 @dispensable()
 def record_source_types(original: Original, trials: Trials, folder: Path) -> None:
     """Add what a framework's file does not state, now that the model is open and has run."""
-    if original.sketch:
-        graph = assemble(original.sketch())
-    else:
-        graph = Graph.read(_path(folder, "source"))
+    graph = assemble(original.sketch()) if original.sketch else Graph.read(_path(folder, "source"))
     ends = {spec.name: spec for spec in (*trials.signature.outputs, *trials.signature.inputs)}
     for edge in graph.edges:
         for node in (graph.nodes[edge.source], graph.nodes[edge.target]):

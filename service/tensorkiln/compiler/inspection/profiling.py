@@ -14,7 +14,7 @@ from tensorkiln.compiler.trials.cases import Case, Trials
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.onnx import walk
-from tensorkiln.formats.onnx.sketch import datatype_of
+from tensorkiln.formats.onnx.interface import datatype_of
 from tensorkiln.graph.sketch import Type
 from tensorkiln.report import OpTime, Profile
 from tensorkiln.runtimes import ort

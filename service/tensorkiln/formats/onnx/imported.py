@@ -7,7 +7,8 @@ from pathlib import Path
 import onnx
 
 from tensorkiln.documents import MODEL_FILE, Device, Options
-from tensorkiln.errors import DeviceUnavailable, InvalidModel, UnsupportedOp
+from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats import refusals
 from tensorkiln.formats.onnx import effects, interface, repairs, validate, weights
 from tensorkiln.formats.onnx.repairs import integers, opsets
 from tensorkiln.formats.original import Context
@@ -71,13 +72,13 @@ def _load(
 
 
 def _open(folder: Path, device: Device, threads: int) -> OrtEngine:
-    try:
+    with refusals.diagnosed(_diagnose):
         return OrtEngine(folder, device, threads)
-    except (DeviceUnavailable, MemoryError):
-        raise
-    except Exception as error:
-        if "bad_alloc" in str(error):
-            raise MemoryError from error
-        marks = ("NOT_IMPLEMENTED", "not a registered function", "No Op registered")
-        kind = UnsupportedOp if any(mark in str(error) for mark in marks) else InvalidModel
-        raise kind(f"ONNX Runtime cannot load the model: {explain(error)}") from None
+
+
+def _diagnose(error: Exception) -> Exception:
+    if "bad_alloc" in str(error):
+        return MemoryError()
+    marks = ("NOT_IMPLEMENTED", "not a registered function", "No Op registered")
+    kind = UnsupportedOp if any(mark in str(error) for mark in marks) else InvalidModel
+    return kind(f"ONNX Runtime cannot load the model: {explain(error)}")

@@ -1,17 +1,18 @@
 """What a model takes and gives: as it declares, narrowed by `input=` and moved by `output=`."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import onnx
 
 from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats import refusals
 from tensorkiln.formats.onnx import training, walk
 from tensorkiln.formats.onnx.repairs import Labels
 from tensorkiln.formats.stated import narrow, no_such_input, no_such_output
-from tensorkiln.tensors import DATATYPES, FREE, Shape, Signature, TensorSpec
+from tensorkiln.tensors import DATATYPES, DTYPES, FREE, Shape, Signature, TensorSpec
 
 
 def state_inputs(model: onnx.ModelProto, stated: list[TensorSpec]) -> None:
@@ -43,16 +44,13 @@ def choose_outputs(model: onnx.ModelProto, names: list[str]) -> None:
         raise InvalidModel("the model declares no outputs; choose some with output=")
     walk.keep_only(graph.output, (declared.get(n) or onnx.ValueInfoProto(name=n) for n in names))
 
-    needed, kept = set(names), []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(walk.reads(node))
-            kept.append(node)
+    needed = walk.needed_by(graph, names)
+    kept = [node for node in graph.node if needed.intersection(node.output)]
     if len(kept) < len(graph.node):
-        walk.keep_only(graph.node, reversed(kept))
+        walk.keep_only(graph.node, kept)
     walk.keep_only(graph.initializer, (each for each in graph.initializer if each.name in needed))
     # Notes on shapes go stale when a model is edited, and an optimizer would trust them.
-    for each in (graph, *(body for node in walk.all_nodes(model) for body in walk.subgraphs(node))):
+    for each in walk.all_graphs(model):
         each.ClearField("value_info")
 
 
@@ -61,9 +59,7 @@ def without_output_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     inputs = {value.name for value in bare.graph.input}
-    for value in bare.graph.output:
-        if value.type.HasField("tensor_type") and value.name not in inputs:
-            value.type.tensor_type.ClearField("shape")
+    walk.forget_shapes(value for value in bare.graph.output if value.name not in inputs)
     return bare
 
 
@@ -120,18 +116,21 @@ def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
 
 def spec_of(value: onnx.ValueInfoProto, role: str, **more: Any) -> TensorSpec:
     tensor = _tensor_type(value) if role == "input" else value.type.tensor_type
-    kind = (value.type.WhichOneof("value") or "untyped value").removesuffix("_type")
-    if tensor.elem_type in onnx.helper.get_all_tensor_dtypes():
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        if dtype in DATATYPES:
-            shape = _shape_of(tensor.shape.dim) if tensor.HasField("shape") else None
-            return TensorSpec(name=value.name, datatype=DATATYPES[dtype], shape=shape, **more)
-        kind = f"tensor of {dtype}"
+    if (datatype := datatype_of(tensor.elem_type)) in DTYPES:
+        return TensorSpec(name=value.name, datatype=datatype, shape=shape_of(tensor), **more)
+    kind = f"tensor of {datatype}" if datatype else value.type.WhichOneof("value") or "untyped"
     remedy = "choose plain tensors with output=" if role == "output" else "export it with tensors"
-    raise UnsupportedOp(
-        f"the {role} {value.name!r} is of a kind that the protocol cannot carry ({kind}); {remedy}"
-    )
+    raise refusals.cannot_carry(f"the {role} {value.name!r}", kind.removesuffix("_type"), remedy)
 
 
-def _shape_of(dims: Iterable[onnx.TensorShapeProto.Dimension]) -> Shape:
-    return tuple(max(dim.dim_value, FREE) if dim.HasField("dim_value") else FREE for dim in dims)
+def shape_of(tensor: onnx.TypeProto.Tensor) -> Shape | None:
+    sizes = (max(d.dim_value, FREE) if d.HasField("dim_value") else FREE for d in tensor.shape.dim)
+    return tuple(sizes) if tensor.HasField("shape") else None
+
+
+@cache
+def datatype_of(element: int) -> str | None:
+    if element not in onnx.helper.get_all_tensor_dtypes():
+        return None
+    own: str = onnx.TensorProto.DataType.Name(element)
+    return DATATYPES.get(onnx.helper.tensor_dtype_to_np_dtype(element), own)

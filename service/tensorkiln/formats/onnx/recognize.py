@@ -8,7 +8,8 @@ import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
-from tensorkiln.errors import InvalidModel, listing
+from tensorkiln.errors import InvalidModel
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.strangers import identify
 from tensorkiln.formats.unpack import Upload, head_of
@@ -44,9 +45,7 @@ def recognize(upload: Upload) -> Found | None:
                 # Raw weights may look like a model by chance, so this counts only if none is found.
                 failure = error
     if len(models) > 1:
-        raise InvalidModel(
-            f"the upload holds several models, {listing(models)}; send one at a time"
-        )
+        raise refusals.several_models(models)
     if failure and not models:
         raise failure
     return next((Found("onnx", "onnx", upload, *each) for each in models.items()), None)

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import onnx
 
 from tensorkiln.formats.onnx import repairs, walk
+from tensorkiln.formats.onnx.interface import datatype_of, shape_of
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.graph.sketch import SHOWN_VALUES, Op, Sketch, Type, plain, weight
-from tensorkiln.tensors import DATATYPES, DTYPES, FREE
+from tensorkiln.tensors import DTYPES, FREE
 
 # Shape inference reads the values of small tensors only.
 _SMALL = 64
@@ -78,8 +78,8 @@ def _infer_types(model: onnx.ModelProto) -> None:
     sound = []
     for node in graph.node:
         domain = walk.domain_of(node)
-        inputs = _least_inputs(node.op_type, opsets.get(domain, 0), domain)
-        whole = inputs is not None and sum(map(bool, node.input[:inputs])) == inputs
+        schema = walk.schema_of(node.op_type, opsets.get(domain, 0), domain)
+        whole = schema and sum(map(bool, node.input[: schema.min_input])) == schema.min_input
         if (whole or (domain, node.op_type) in functions) and known.issuperset(walk.reads(node)):
             known.update(node.output)
             sound.append(node)
@@ -96,12 +96,6 @@ def _infer_types(model: onnx.ModelProto) -> None:
     for node, typed in zip(sound, inferred.node, strict=True):
         if any(walk.subgraphs(node)):
             node.CopyFrom(typed)
-
-
-@cache
-def _least_inputs(op: str, opset: int, domain: str) -> int | None:
-    known = onnx.defs.has(op, opset, domain)
-    return onnx.defs.get_schema(op, opset, domain).min_input if known else None
 
 
 def _sketch(graph: onnx.GraphProto, *, weights_are_inputs: bool = False) -> Sketch:
@@ -147,14 +141,4 @@ def _type(type_: onnx.TypeProto) -> Type:
     if not type_.HasField("tensor_type"):
         kind = type_.WhichOneof("value")
         return Type(kind.removesuffix("_type").upper() if kind else None)
-    tensor = type_.tensor_type
-    sizes = (max(d.dim_value, FREE) if d.HasField("dim_value") else FREE for d in tensor.shape.dim)
-    return Type(datatype_of(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
-
-
-@cache
-def datatype_of(element: int) -> str | None:
-    if element not in onnx.helper.get_all_tensor_dtypes():
-        return None
-    own: str = onnx.TensorProto.DataType.Name(element)
-    return DATATYPES.get(onnx.helper.tensor_dtype_to_np_dtype(element), own)
+    return Type(datatype_of(type_.tensor_type.elem_type), shape_of(type_.tensor_type))

@@ -12,7 +12,8 @@ from tensorkiln.formats.onnx.training import Role
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.tensors import Array
 from tensorkiln.training.document import UNKNOWN
-from tensorkiln.training.findings import Findings, Setting, Slot, setting_kind
+from tensorkiln.training.findings import Findings, Setting, Slot
+from tensorkiln.training.vocabulary import setting_kind
 
 # Every op calls its decay rates alpha and beta, whatever they are to its optimizer.
 _ATTRIBUTES = {
@@ -48,7 +49,7 @@ def read_state(found: Found, context: Context) -> list[Findings]:
             f"these outputs are results of training, and are not served: {listing(updates)}"
         )
     outputs = {value.name for value in model.graph.output}.difference(updates)
-    findings.served = training.needed_by(model.graph, context.options.output or outputs)
+    findings.served = walk.needed_by(model.graph, context.options.output or outputs)
     return [findings]
 
 
@@ -57,7 +58,7 @@ def _bound_roles(model: onnx.ModelProto) -> dict[str, Role]:
     keys = [entry.key for info in model.training_info for entry in info.update_binding]
     if not keys:
         return {}
-    weights = training.needed_by(model.graph, (value.name for value in model.graph.output))
+    weights = walk.needed_by(model.graph, (value.name for value in model.graph.output))
     return {key: Role("state", UNKNOWN) for key in keys if key not in weights}
 
 

@@ -8,7 +8,7 @@ import onnx
 
 from tensorkiln.formats.onnx import walk
 from tensorkiln.training.document import UNKNOWN
-from tensorkiln.training.findings import setting_kind
+from tensorkiln.training.vocabulary import setting_kind
 
 
 class Role(NamedTuple):
@@ -137,30 +137,13 @@ def update_outputs(graph: onnx.GraphProto) -> list[str]:
     }
     if not sources and not optimizer_nodes(graph.node):
         return []
-    readers: dict[str, list[str]] = {}
     for node in graph.node:
         if optimizer_nodes([node]) or _is_gradient(node):
             sources.update(node.output)
-        for name in walk.reads(node):
-            readers.setdefault(name, []).extend(node.output)
-    derived = _reachable(sources, readers)
+    derived = walk.derived_from(graph.node, sources)
     updates = [value.name for value in graph.output if value.name in derived]
     return updates if len(updates) < len(graph.output) else []
 
 
-def needed_by(graph: onnx.GraphProto, outputs: Iterable[str]) -> set[str]:
-    """Works on a graph that is not sorted, or not sound."""
-    return _reachable(outputs, {name: walk.reads(n) for n in graph.node for name in n.output})
-
-
 def _is_gradient(node: onnx.NodeProto) -> bool:
     return node.domain in (_ONNX, _ORT) and "Grad" in node.op_type
-
-
-def _reachable(starts: Iterable[str], links: dict[str, list[str]]) -> set[str]:
-    reached: set[str] = set()
-    frontier = set(starts)
-    while frontier := frontier - reached - {""}:
-        reached |= frontier
-        frontier = {linked for name in frontier for linked in links.get(name, ())}
-    return reached

@@ -1,11 +1,12 @@
 """What the compiler asks about a graph."""
 
 import math
-from collections import Counter
 
 import onnx
 
 from tensorkiln.formats.onnx import walk
+from tensorkiln.formats.onnx.interface import datatype_of
+from tensorkiln.formats.precision import commonest_precision
 from tensorkiln.tensors import FLOATS, FREE, Signature
 
 
@@ -25,11 +26,6 @@ def takes_any_values(model: onnx.ModelProto, signature: Signature) -> bool:
 
 def precision_of(model: onnx.ModelProto) -> str:
     """The type that most of the model's own numbers have."""
-    kind = onnx.TensorProto
-    names: dict[int, str] = {kind.FLOAT: "fp32", kind.FLOAT16: "fp16", kind.BFLOAT16: "bf16"}
-    names |= {kind.DOUBLE: "fp64", kind.INT8: "int8", kind.UINT8: "int8"}
-    counts: Counter[int] = Counter()
-    for tensor in walk.all_tensors(model):
-        counts[tensor.data_type] += math.prod(tensor.dims)
-    counts.update(value.type.tensor_type.elem_type for value in model.graph.output)
-    return next((names[type_] for type_, _ in counts.most_common() if type_ in names), "fp32")
+    amounts = [(tensor.data_type, math.prod(tensor.dims)) for tensor in walk.all_tensors(model)]
+    amounts += ((value.type.tensor_type.elem_type, 1) for value in model.graph.output)
+    return commonest_precision((datatype_of(element), count) for element, count in amounts)

@@ -1,10 +1,13 @@
 """Ways through an ONNX model that miss none of its corners."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import onnx
 from google.protobuf.message import Message
+
+from tensorkiln.formats.reach import reachable
 
 
 def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
@@ -13,6 +16,11 @@ def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in model.opset_import}
+
+
+@cache
+def schema_of(op: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op, opset, domain) if onnx.defs.has(op, opset, domain) else None
 
 
 def describe(node: onnx.NodeProto) -> str:
@@ -45,6 +53,10 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from nested(function.node)
 
 
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(body for node in all_nodes(model) for body in subgraphs(node))]
+
+
 def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
     """By reflection, so that a place that a later ONNX adds is not overlooked."""
     for field, value in message.ListFields():
@@ -75,6 +87,27 @@ def reads(node: onnx.NodeProto) -> list[str]:
             name for name in (*used, *(out.name for out in graph.output)) if name not in local
         ]
     return names
+
+
+def needed_by(graph: onnx.GraphProto, outputs: Iterable[str]) -> set[str]:
+    """These tensors, and all that they are computed from."""
+    sources = {name: reads(node) for node in graph.node for name in node.output}
+    return reachable(outputs, lambda name: sources.get(name, ()))
+
+
+def derived_from(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[str]:
+    """These tensors, and all that `nodes` compute from them."""
+    results: dict[str, list[str]] = {}
+    for node in nodes:
+        for name in reads(node):
+            results.setdefault(name, []).extend(node.output)
+    return reachable(sources, lambda name: results.get(name, ()))
+
+
+def forget_shapes(values: Iterable[onnx.ValueInfoProto]) -> None:
+    for value in values:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
 
 
 def keep_only(field: Any, items: Iterable[Message]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.errors import StatefulModel, UnsafeModel, listing
+from tensorkiln.formats import refusals
 from tensorkiln.formats.tensorflow import walk
-from tensorkiln.formats.tensorflow.walk import describe, operands, producer
+from tensorkiln.formats.tensorflow.walk import describe, operands
 
 _DANGERS = {
     "runs Python code": r"(Eager)?PyFunc.*",
@@ -42,7 +42,6 @@ _RANDOM = re.compile(
     r"Random(?!.*Grad$|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|Timestamp"
     r"|.*CandidateSampler|SampleDistortedBoundingBox.*|NonDeterministicInts"
 )
-_PASSERS = re.compile(r"(Ref)?(Identity|Enter|Switch)|ReadVariableOp")
 
 
 @dataclass(frozen=True)
@@ -71,14 +70,7 @@ def refuse_unsafe(graph: Any, own_files: Collection[str] = ()) -> None:
             for name, harmless in _PLACES.items()
         )
         if danger := "touches files" if names_file else danger_of(node.op):
-            raise unsafe(describe(node), danger, [node.name])
-
-
-def unsafe(what: str, danger: str, culprits: Iterable[str] = ()) -> UnsafeModel:
-    return UnsafeModel(
-        f"{what} {danger}, which an uploaded model may not do; export the model without it",
-        culprits,
-    )
+            raise refusals.unsafe(describe(node), danger, [node.name])
 
 
 def refuse_state(graph: Any, outputs: Iterable[str]) -> None:
@@ -89,34 +81,12 @@ def refuse_state(graph: Any, outputs: Iterable[str]) -> None:
         if _WRITERS.fullmatch(step.node.op)
     }
     if state := sorted(writers.keys() - temporary):
-        raise stateful(state, describe(writers[state[0]]))
-
-
-def stateful(state: list[str], writer: str) -> StatefulModel:
-    return StatefulModel(
-        f"the model changes {listing(state)} when it is called, in {writer}, so one caller would "
-        "affect the next; export it with its state as inputs and outputs",
-        state,
-    )
+        raise refusals.stateful(state, describe(writers[state[0]]))
 
 
 def random_node(graph: Any, outputs: Iterable[str]) -> str | None:
     steps = _steps(graph, walk.needed_by(outputs, graph.node))
     return next((describe(step.node) for step in steps if _RANDOM.fullmatch(step.node.op)), None)
-
-
-def check_of_values(graph: Any) -> str | None:
-    """An assertion on what a request holds, rather than on its shapes. tf2onnx drops them all."""
-    functions = walk.functions_of(graph)
-    carriers = [node for node in graph.node if node.op not in ("Shape", "ShapeN", "Size", "Rank")]
-    for node in graph.node:
-        branches = walk.callees(node, functions) if node.op == "If" else ()
-        inner = (each for name in branches for each in functions[name].node_def)
-        if any(each.op == "Assert" for each in (node, *inner)):
-            sources = walk.needed_by(node.input[:1], carriers, operands)
-            if any(source.op == "Placeholder" for source in sources):
-                return describe(node)
-    return None
 
 
 def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:
@@ -128,7 +98,7 @@ def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:
         scope, body, origins = waiting.pop()
         named = walk.by_name(body)
         for node in named.values():
-            sources = (_source(reference, named) for reference in operands(node))
+            sources = (walk.source_of(reference, named) for reference in operands(node))
             step = _Step(node, [origins.get(source, scope + source) for source in sources])
             yield step
             for name in walk.callees(node, functions):
@@ -138,10 +108,3 @@ def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:
                     arguments = [each.name for each in functions[name].signature.input_arg]
                     bound = dict(zip(arguments[::-1], step.origins[::-1], strict=False))
                     waiting.append((f"{name}: ", functions[name].node_def, bound))
-
-
-def _source(reference: str, named: dict[str, Any]) -> str:
-    name = producer(reference)
-    while name in named and _PASSERS.fullmatch(named[name].op) and named[name].input:
-        name = producer(named[name].input[0])
-    return name

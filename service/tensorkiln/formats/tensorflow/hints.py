@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensorkiln.formats.original import Hints
 from tensorkiln.formats.tensorflow import walk
-from tensorkiln.formats.tensorflow.convert.freeze import tables_of
+from tensorkiln.formats.tensorflow.tables import tables_of
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
 from tensorkiln.tensors import FREE, Array, Signature, Tensors
 

@@ -10,7 +10,7 @@ from typing import Any
 from tensorkiln.formats.tensorflow.walk import by_name, needed_by, operands, producer
 
 
-def turn_off(graph: Any) -> None:
+def set_for_graph(graph: Any) -> None:
     _bypass(graph.node)
     for function in graph.library.function:
         if bypassed := _bypass(function.node_def):

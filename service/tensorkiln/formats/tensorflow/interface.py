@@ -1,12 +1,15 @@
 """What a model takes and gives, for each of TensorFlow's formats."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from tensorkiln.errors import InvalidModel, UnsupportedOp, listing
-from tensorkiln.tensors import DATATYPES, FREE, TensorSpec
+from tensorkiln.errors import InvalidModel, listing
+from tensorkiln.formats import refusals
+from tensorkiln.tensors import DATATYPES, DTYPES, Shape, TensorSpec
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -20,13 +23,22 @@ def choose_signature(names: Collection[str], asked: str | None) -> str:
     return name
 
 
-def spec_of(name: str, dtype: Any, shape: Sequence[int | None] | None) -> TensorSpec:
-    """`dtype` is TensorFlow's."""
-    plain = dtype.is_numpy_compatible and not dtype.is_quantized
-    if not plain or np.dtype(dtype.as_numpy_dtype) not in DATATYPES:
-        raise UnsupportedOp(
-            f"{name!r} is of a kind that the protocol cannot carry ({dtype.name}); export the "
-            "model with plain tensors at its ends, or choose others with output="
-        )
-    sizes = None if shape is None else tuple(FREE if size is None else size for size in shape)
-    return TensorSpec(name=name, datatype=DATATYPES[np.dtype(dtype.as_numpy_dtype)], shape=sizes)
+def spec_of(name: str, datatype: str | None, shape: Shape | None) -> TensorSpec:
+    if datatype not in DTYPES:
+        remedy = "export the model with plain tensors at its ends, or choose others with output="
+        raise refusals.cannot_carry(repr(name), str(datatype).lower(), remedy)
+    return TensorSpec(name=name, datatype=datatype, shape=shape)
+
+
+def datatype_of(dtype: Any) -> str | None:
+    with suppress(TypeError):
+        base = tf.as_dtype(dtype).base_dtype
+        if base.is_numpy_compatible and np.dtype(base.as_numpy_dtype) in DATATYPES:
+            return DATATYPES[np.dtype(base.as_numpy_dtype)]
+        return str(base.name).upper()
+    return None
+
+
+def shape_of(proto: Any) -> Shape | None:
+    """Of a TensorShapeProto, which also has -1 for a free size."""
+    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)

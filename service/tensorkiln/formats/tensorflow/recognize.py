@@ -3,7 +3,8 @@
 import posixpath
 import re
 
-from tensorkiln.errors import InvalidModel, UnknownFormat, listing
+from tensorkiln.errors import UnknownFormat
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.unpack import Upload, head_of
 
@@ -52,5 +53,5 @@ def _newest(names: list[str]) -> str:
     """Of models that differ only in a version folder, the one that TensorFlow Serving takes."""
     version = re.compile(r"(?<![^/])[0-9]{1,20}(?=/)")
     if len({version.sub("", name) for name in names}) > 1:
-        raise InvalidModel(f"the upload holds several models, {listing(names)}; send one at a time")
+        raise refusals.several_models(names)
     return max(names, key=lambda name: [int(number) for number in version.findall(name)])

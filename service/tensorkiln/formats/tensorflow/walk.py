@@ -1,8 +1,12 @@
-"""Ways round a GraphDef and its functions."""
+"""Ways through a GraphDef and its functions."""
 
-from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from tensorkiln.formats.reach import reachable
+
+_PASSES_ON = re.compile(r"(Ref)?(Identity|Enter|Switch)|ReadVariableOp")
 
 
 def producer(reference: str) -> str:
@@ -41,20 +45,32 @@ def callees(node: Any, functions: dict[str, Any]) -> list[str]:
     return [name for name in (node.op, *named) if name in functions]
 
 
-def needed_by(
-    roots: Iterable[str],
-    nodes: Iterable[Any],
-    reads: Callable[[Any], Iterable[str]] = attrgetter("input"),
-) -> list[Any]:
+def source_of(reference: str, named: Mapping[str, Any]) -> str:
+    """The node that a value comes from, however it was handed on."""
+    name, seen = producer(reference), set()
+    while (node := named.get(name)) and _PASSES_ON.fullmatch(node.op) and name not in seen:
+        seen.add(name)
+        name = producer(next(iter(node.input), name))
+    return name
+
+
+def needed_by(roots: Iterable[str], nodes: Iterable[Any]) -> list[Any]:
     """The nodes that run when `roots` are asked for, in their own order."""
     named = by_name(nodes)
-    needed: set[str] = set()
-    waiting = list(roots)
-    while waiting:
-        if (name := producer(waiting.pop())) in named and name not in needed:
-            needed.add(name)
-            waiting += reads(named[name])
+    needed = reachable(
+        map(producer, roots), lambda name: map(producer, named[name].input) if name in named else ()
+    )
     return [node for name, node in named.items() if name in needed]
+
+
+def fed(nodes: Sequence[Any], reads: Callable[[Any], Iterable[str]]) -> set[str]:
+    """The names of the placeholders, and of the nodes that `reads` leads back to one."""
+    readers: dict[str, list[str]] = {}
+    for node in nodes:
+        for reference in reads(node):
+            readers.setdefault(producer(reference), []).append(node.name)
+    placeholders = (node.name for node in nodes if node.op == "Placeholder")
+    return reachable(placeholders, lambda name: readers.get(name, ()))
 
 
 def pruned(graph: Any, roots: Iterable[str]) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorkiln.errors import StatefulModel, UnsafeModel, listing
-from tensorkiln.formats.torch.inference_mode import arguments_of
+from tensorkiln.formats import refusals
+from tensorkiln.formats.torch.walk import arguments_of
 
 _RANDOM = re.compile(
     r"aten::(rand(n|int|perm|om)?|bernoulli|multinomial|normal|uniform|exponential|poisson|cauchy"
@@ -18,20 +18,21 @@ _PASSES_ON = {"prim::unchecked_cast", "prim::data", "prim::ListUnpack", "prim::T
 _PASSES_ON |= {"prim::TupleIndex", "prim::Loop"}
 
 
-def random_op(ops: Iterable[str]) -> str | None:
-    return next(filter(_RANDOM.fullmatch, ops), None)
+def random_node(ops: Iterable[str]) -> str | None:
+    return min(filter(_RANDOM.fullmatch, ops), default=None)
 
 
-def refuse_outside_ops(ops: Iterable[str]) -> None:
+def refuse_unsafe(ops: Iterable[str]) -> None:
     if op := next(filter(_OUTSIDE.fullmatch, ops), None):
-        raise UnsafeModel(f"the model calls {op}, which reaches outside it; export it without that")
+        raise refusals.unsafe(f"the op {op}", "reaches outside the model")
 
 
 def refuse_script_state(graph: Any) -> None:
     """State is an attribute that one call writes, and that the next can read before setting it."""
     finder = _StateFinder(graph)
     finder.visit(graph, set())
-    _refuse(sorted(finder.written & finder.inherited))
+    if state := sorted(finder.written & finder.inherited):
+        raise refusals.stateful(state)
 
 
 def refuse_program_state(program: Any) -> None:
@@ -54,11 +55,9 @@ def refuse_program_state(program: Any) -> None:
                     written |= origins[value] if argument.alias_info.is_write else set()
         elif node.op == "call_function" and "wrap_with" in node.name:
             written |= {stored[name] for name in _written_within(node, program) if name in stored}
-    _refuse(
-        sorted(
-            name for name in written & {*stored.values()} if not name.endswith("batches_tracked")
-        )
-    )
+    written &= {name for name in stored.values() if not name.endswith("batches_tracked")}
+    if written:
+        raise refusals.stateful(sorted(written))
 
 
 def _written_within(node: Any, program: Any) -> set[str]:
@@ -71,14 +70,6 @@ def _written_within(node: Any, program: Any) -> set[str]:
         for each, operand in origins.items()
         if any(user.is_impure() and user.args[0] is each for user in each.users)
     }
-
-
-def _refuse(names: list[str]) -> None:
-    if names:
-        raise StatefulModel(
-            f"the model changes its own {listing(names)} from call to call, so callers would "
-            "disturb one another; export it with that state as inputs and outputs"
-        )
 
 
 class _StateFinder:

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from tensorkiln.formats.torch.walk import arguments_of
 from tensorkiln.runtimes.torch import graphs
 
 _OFF = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
 
 
-def settle_script(module: Any, method: str) -> None:
+def set_for_script(module: Any, method: str) -> None:
     module.eval()
     graph = module._c._get_method(method).graph
     torch._C._jit_pass_inline(graph)
@@ -31,7 +32,7 @@ def settle_script(module: Any, method: str) -> None:
                     node.replaceInput(names.index(name), graph.insertConstant(_OFF[name]))
 
 
-def settle_program(program: Any) -> None:
+def set_for_program(program: Any) -> None:
     for node in graphs.fx_nodes_of(program.graph_module):
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
@@ -45,13 +46,6 @@ def settle_program(program: Any) -> None:
             else:
                 node.update_arg(names.index(name), _OFF[name])
             node.graph.owning_module.recompile()
-
-
-def arguments_of(node: Any) -> list[Any]:
-    """As the schema of a TorchScript node's op declares them."""
-    if not node.kind().startswith("aten::") or node.schema() == "(no schema)":
-        return []
-    return list(torch._C.parse_schema(node.schema()).arguments)
 
 
 def _counts_batches(node: Any) -> bool:

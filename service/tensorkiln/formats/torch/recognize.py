@@ -5,7 +5,8 @@ import zipfile
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from tensorkiln.errors import CompileError, InvalidModel, UnknownFormat, UnsafeModel, listing
+from tensorkiln.errors import CompileError, UnknownFormat, UnsafeModel
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.unpack import DAMAGE, Upload, head_of
 
@@ -29,7 +30,7 @@ def recognize(upload: Upload) -> Found | None:
     every = {name: kind for name, path in upload.items() if (kind := kind_of(path))}
     models = {name: kind for name, kind in every.items() if kind in _FORMATS}
     if len(models) > 1:
-        raise InvalidModel(f"the upload holds several models, {listing(models)}; send one")
+        raise refusals.several_models(models)
     for name, kind in models.items():
         return Found("torch", _FORMATS[kind], upload, name, kind)
     for name, kind in every.items():

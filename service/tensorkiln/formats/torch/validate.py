@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorkiln.documents import UploadLimits
 from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.size import Bodies, refuse_oversized
 from tensorkiln.formats.torch.read import read
@@ -32,9 +33,7 @@ def check_ir(graph: Any) -> None:
 
 def check_result(kind: Any) -> None:
     if kind.kind() in ("ClassType", "InterfaceType", "DeviceObjType", "FutureType"):
-        raise UnsupportedOp(
-            f"the model gives a value that the protocol cannot carry ({kind.annotation_str}); "
-            "export a method that returns tensors, numbers or strings"
-        )
+        remedy = "export a method that returns tensors, numbers or strings"
+        raise refusals.cannot_carry("a result", kind.annotation_str, remedy)
     for inner in kind.containedTypes():
         check_result(inner)

@@ -1,5 +1,7 @@
 """Opsets before 7, which had rules of their own for broadcasting."""
 
+import copy
+
 import onnx
 import onnx.version_converter
 
@@ -9,16 +11,14 @@ _ANY_SIZE = 3
 
 
 def upgrade_to_opset_7(model: onnx.ModelProto) -> None:
-    declared = [_copy(value) for value in (*model.graph.input, *model.graph.output)]
+    declared = [copy.copy(value) for value in (*model.graph.input, *model.graph.output)]
     inputs = len(model.graph.input)
     # The converter checks broadcasts against fixed sizes, though it writes none into the graph.
     for value in model.graph.input:
         for dim in value.type.tensor_type.shape.dim:
             if not dim.HasField("dim_value") or dim.dim_value < 0:
                 dim.dim_value = _ANY_SIZE
-    for value in model.graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
+    walk.forget_shapes(model.graph.output)
     _align_to_the_right(model)
     model.CopyFrom(onnx.version_converter.convert_version(model, 7))
     walk.keep_only(model.graph.input, declared[:inputs])
@@ -57,7 +57,3 @@ def _align_to_the_right(model: onnx.ModelProto) -> None:
             walk.keep_only(node.attribute, (a for a in node.attribute if a.name != "axis"))
         nodes.append(node)
     walk.keep_only(model.graph.node, nodes)
-
-
-def _copy(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-    return onnx.ValueInfoProto.FromString(value.SerializeToString())

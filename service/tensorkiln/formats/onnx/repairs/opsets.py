@@ -80,8 +80,8 @@ def _convert(model: onnx.ModelProto, domain: str, source: int, goal: int) -> Non
 
 def _means_the_same(model: onnx.ModelProto, domain: str, source: int, goal: int) -> bool:
     def revision(op: str, version: int) -> int | None:
-        known = onnx.defs.has(op, version, domain)
-        return onnx.defs.get_schema(op, version, domain).since_version if known else None
+        schema = walk.schema_of(op, version, domain)
+        return schema.since_version if schema else None
 
     ops = {node.op_type for node in walk.all_nodes(model) if walk.domain_of(node) == domain}
     return all(revision(op, source) == revision(op, goal) for op in ops)

@@ -13,24 +13,20 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from tensorkiln.documents import MODEL_FILE
 from tensorkiln.errors import listing
 from tensorkiln.formats.original import Unconvertible
-from tensorkiln.formats.tensorflow.convert.freeze import freeze, tables_of
+from tensorkiln.formats.tensorflow.convert.freeze import freeze
 from tensorkiln.formats.tensorflow.convert.handlers import HANDLERS
-from tensorkiln.formats.tensorflow.walk import all_nodes
+from tensorkiln.formats.tensorflow.tables import tables_of
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
 from tensorkiln.runtimes.tensorflow.values import explain
 from tensorkiln.tensors import Signature, Tensors
 
 _OPSET = 18
-# Their counterparts change the case of other letters, and read "1,5" as 1.
-_UNFAITHFUL = {"StringLower", "StringUpper", "StringToNumber"}
 
 
 def from_session(
     engine: SessionEngine, folder: Path, signature: Signature, cases: Sequence[Tensors]
 ) -> Path:
     frozen = tf_loader.fix_freezing_errors_part2(freeze(engine))
-    if unfaithful := sorted(_UNFAITHFUL.intersection(node.op for node in all_nodes(frozen))):
-        raise Unconvertible(f"ONNX has no exact counterpart of the op {listing(unfaithful)}")
     # An input that was only handed to a function is gone, now that the function is inlined.
     left = {node.name for node in frozen.node}
     inputs = {tensor.name: name for name, tensor in engine.feeds.items() if tensor.op.name in left}

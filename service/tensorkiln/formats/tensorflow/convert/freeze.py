@@ -1,29 +1,27 @@
 """A loaded model as tf2onnx needs it: one flat graph with constants for variables."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tensorkiln.formats.original import Unconvertible
-from tensorkiln.formats.tensorflow import effects
+from tensorkiln.formats.tensorflow.convert.blockers import blocker_of
 from tensorkiln.formats.tensorflow.inline import inlined
+from tensorkiln.formats.tensorflow.tables import TABLES
 from tensorkiln.runtimes.tensorflow.session import SessionEngine
 from tensorkiln.tensors import Array
-
-_TABLES = ("HashTableV2", "MutableHashTableV2")
 
 
 def freeze(engine: SessionEngine) -> Any:
     session = engine.session
     outputs = [tensor.op.name for tensor in engine.fetches.values()]
     graph = inlined(session.graph.as_graph_def(add_shapes=True), outputs)
-    if check := effects.check_of_values(graph):
-        raise Unconvertible(f"{check} rejects some values, where an ONNX engine would answer")
+    if blocker := blocker_of(graph):
+        raise Unconvertible(blocker)
     for node in graph.node:
-        if node.op in _TABLES:
+        if node.op in TABLES:
             node.attr["shared_name"].s = node.name.encode()
         elif node.op == "PlaceholderWithDefault":
             node.op = "Identity"
@@ -53,26 +51,3 @@ class _Reader:
         if variable.type != "VarHandleOp":
             return tensor
         return tf.raw_ops.ReadVariableOp(resource=tensor, dtype=variable.get_attr("dtype"))
-
-
-def tables_of(engine: SessionEngine) -> dict[bytes, tuple[Array, Array]]:
-    """The keys and values of each lookup table, by the `shared_name` that `freeze` gives it."""
-    graph = engine.session.graph
-    with graph.as_default():
-        exports = {
-            table.name.encode(): tuple(
-                tf.raw_ops.LookupTableExportV2(
-                    table_handle=table.outputs[0],
-                    Tkeys=table.get_attr("key_dtype"),
-                    Tvalues=table.get_attr("value_dtype"),
-                )
-            )
-            for table in graph.get_operations()
-            if table.type in _TABLES
-        }
-    tables = {}
-    for name, export in exports.items():
-        # A table that was never filled cannot be exported.
-        with suppress(tf.errors.OpError):
-            tables[name] = engine.session.run(export)
-    return tables

@@ -10,7 +10,7 @@ from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.formats.tensorflow import effects, read, validate, walk
-from tensorkiln.formats.tensorflow.opening.servable import Program, open_program
+from tensorkiln.formats.tensorflow.opening.servable import Servable, open_servable
 
 _NOT_RESULTS = ("Placeholder", "Const", "Switch", "Summary")
 
@@ -24,7 +24,7 @@ def open_graph_def(found: Found, context: Context) -> Original:
     folder = context.folder / "frozen"
     folder.mkdir()
     inputs, outputs = infer_ends(graph, context.options)
-    return open_program(Program(MetaGraphDef(graph_def=graph), folder, inputs, outputs), context)
+    return open_servable(Servable(MetaGraphDef(graph_def=graph), folder, inputs, outputs), context)
 
 
 def infer_ends(graph: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -46,11 +46,9 @@ def infer_ends(graph: Any, options: Options) -> tuple[dict[str, Any], dict[str, 
 def _results(graph: Any) -> list[Any]:
     """The nodes that nothing reads, less the loose ends that TensorFlow itself leaves."""
     named = walk.by_name(graph.node)
-    read_ = {walk.producer(reference) for node in graph.node for reference in node.input}
-    ends = [node for node in graph.node if node.name not in read_ and _outputs(node)]
-
-    def is_fed(node: Any) -> bool:
-        return any(each.op == "Placeholder" for each in walk.needed_by([node.name], graph.node))
+    consumed = {walk.producer(reference) for node in graph.node for reference in node.input}
+    ends = [node for node in graph.node if node.name not in consumed and _outputs(node)]
+    fed = walk.fed(graph.node, lambda node: node.input)
 
     def is_loose(node: Any) -> bool:
         sources = {named[walk.producer(reference)].op for reference in node.input}
@@ -58,7 +56,7 @@ def _results(graph: Any) -> list[Any]:
         return is_pivot or node.op.endswith(_NOT_RESULTS)
 
     # Each of these only chooses among what is left, so a graph of one Const still has an output.
-    for is_result in (lambda node: not is_loose(node), is_fed, lambda node: node.op != "Exit"):
+    for is_result in (lambda n: not is_loose(n), lambda n: n.name in fed, lambda n: n.op != "Exit"):
         ends = list(filter(is_result, ends)) or ends
     return ends
 

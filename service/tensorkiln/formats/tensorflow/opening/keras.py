@@ -10,25 +10,26 @@ import tensorflow as tf
 
 from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Context, Found, Original
-from tensorkiln.formats.stated import no_such_output
+from tensorkiln.formats.stated import choose_outputs
 from tensorkiln.formats.tensorflow import interface, read
-from tensorkiln.formats.tensorflow.opening.servable import Program, open_program
-from tensorkiln.formats.tensorflow.read.keras import load_keras, refusing
+from tensorkiln.formats.tensorflow.opening.servable import Servable, open_servable
+from tensorkiln.formats.tensorflow.read.keras import diagnose, load_keras
 from tensorkiln.formats.tensorflow.sketch.keras import sketch_built
 
 
 def open_keras(found: Found, context: Context) -> Original:
     keras, model = load_keras(found, context.folder)
     folder = context.folder / "traced"
-    with refusing():
+    with refusals.diagnosed(diagnose):
         inputs, outputs = _ends(model, context.options)
         _trace(keras, model, inputs, outputs, folder)
     meta = read.meta_graph(Found("tensorflow", "savedmodel", {"": folder / "saved_model.pb"}, ""))
     ends = meta.signature_def[interface.DEFAULT_SIGNATURE]
     feeds = {name: ends.inputs[f"input_{index}"] for index, name in enumerate(inputs)}
     fetches = {name: ends.outputs[f"output_{index}"] for index, name in enumerate(outputs)}
-    original = open_program(Program(meta, folder, feeds, fetches), context)
+    original = open_servable(Servable(meta, folder, feeds, fetches), context)
     return replace(original, sketch=partial(sketch_built, found, model))
 
 
@@ -42,10 +43,7 @@ def _ends(model: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]
     inputs = _named(model.inputs, getattr(model, "input", None))
     outputs = _named(model.outputs, getattr(model, "output", None))
     inner = _named(_all_tensors(model.outputs), None) if options.output else {}
-    for name in options.output:
-        if name not in outputs and name not in inner:
-            raise no_such_output(name, outputs, inner)
-    return inputs, {name: (inner | outputs)[name] for name in options.output or outputs}
+    return inputs, choose_outputs(options.output, outputs, inner)
 
 
 def _named(tensors: list[Any], structure: Any) -> dict[str, Any]:

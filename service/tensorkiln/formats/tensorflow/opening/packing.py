@@ -2,13 +2,12 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Context
 from tensorkiln.formats.unpack import pack
 from tensorkiln.runtimes.engine import Runner
@@ -25,17 +24,13 @@ def pack_and_load(folder: Path, context: Context) -> tuple[Path, Runner]:
     files = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*"))}
     file = pack(files, context.folder / "original.zip")
     scratch = Path(tempfile.mkdtemp(dir=context.folder))
-    with refusing_bad_graphs():
+    with refusals.diagnosed(diagnose):
         return file, load_on_framework(NAME, file, "cpu", context.cores, scratch)
 
 
-@contextmanager
-def refusing_bad_graphs() -> Iterator[None]:
-    try:
-        yield
-    except tf.errors.ResourceExhaustedError as error:
-        raise MemoryError from error
-    except (tf.errors.OpError, ValueError, TypeError, KeyError, RuntimeError) as error:
-        cause = explain(first_cause(error))
-        kind = UnsupportedOp if re.search(_NO_KERNEL, cause) else InvalidModel
-        raise kind(f"TensorFlow cannot load the model: {cause}") from None
+def diagnose(error: Exception) -> Exception:
+    if isinstance(error, tf.errors.ResourceExhaustedError):
+        return MemoryError()
+    cause = explain(first_cause(error))
+    kind = UnsupportedOp if re.search(_NO_KERNEL, cause) else InvalidModel
+    return kind(f"TensorFlow cannot load the model: {cause}")

@@ -14,7 +14,8 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.tensorflow import walk
-from tensorkiln.formats.tensorflow.opening.startup import CHECKPOINT, has_checkpoint
+from tensorkiln.formats.tensorflow.opening.startup import has_checkpoint
+from tensorkiln.formats.tensorflow.read import CHECKPOINT, OBJECT_GRAPH
 from tensorkiln.runtimes.tensorflow.values import explain
 
 _RESTORE = "restore_bound_variables"
@@ -64,7 +65,7 @@ def _missed_variables(meta: Any) -> dict[str, int]:
 
 def _checkpoint_keys(folder: Path) -> dict[int, str]:
     try:
-        stored = tf.train.load_variable(str(folder / CHECKPOINT), "_CHECKPOINTABLE_OBJECT_GRAPH")
+        stored = tf.train.load_variable(str(folder / CHECKPOINT), OBJECT_GRAPH)
         objects = TrackableObjectGraph.FromString(stored).nodes
     except (tf.errors.OpError, DecodeError, ValueError, RuntimeError, IndexError) as error:
         raise InvalidModel(f"the SavedModel's variables cannot be read: {explain(error)}") from None

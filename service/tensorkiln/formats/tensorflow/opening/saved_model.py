@@ -8,15 +8,16 @@ from tensorflow.core.protobuf.meta_graph_pb2 import TensorInfo
 
 from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Context, Found, Original
 from tensorkiln.formats.stated import no_such_output
 from tensorkiln.formats.tensorflow import effects, read, validate
 from tensorkiln.formats.tensorflow.inline import inlined
 from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE, choose_signature
 from tensorkiln.formats.tensorflow.opening.graph_def import infer_ends
-from tensorkiln.formats.tensorflow.opening.packing import refusing_bad_graphs
+from tensorkiln.formats.tensorflow.opening.packing import diagnose
 from tensorkiln.formats.tensorflow.opening.restore import with_full_restore
-from tensorkiln.formats.tensorflow.opening.servable import Program, open_program
+from tensorkiln.formats.tensorflow.opening.servable import Servable, open_servable
 from tensorkiln.formats.tensorflow.opening.startup import startup_of
 from tensorkiln.formats.tensorflow.walk import by_name, needed_by, producer
 
@@ -29,44 +30,39 @@ def open_saved_model(found: Found, context: Context) -> Original:
     validate.check_structure(meta.graph_def)
     inputs, outputs = _ends(meta, context.options)
     folder = read.lay_out(found, context.folder)
-    program = Program(with_full_restore(meta, folder), folder, inputs, outputs)
+    servable = Servable(with_full_restore(meta, folder), folder, inputs, outputs)
     known = {*outputs, *by_name(meta.graph_def.node)}
     if inner := [name for name in context.options.output if not {name, producer(name)} & known]:
-        program = _with_inner_outputs(program, inner)
-    original = open_program(program, context)
-    if not (names := sorted(_signatures(meta))):
+        servable = _with_inner_outputs(servable, inner)
+    original = open_servable(servable, context)
+    if not (names := sorted(read.signatures(meta))):
         return original
     served = choose_signature(names, context.options.signature)
     others = [name for name in names if name != served and name.isprintable() and len(name) < 256]
     return replace(original, signature_name=served, other_signatures=others[: _MOST_SIGNATURES - 1])
 
 
-def _signatures(meta: Any) -> dict[str, Any]:
-    """Less those by which TensorFlow starts the model up."""
-    return {name: each for name, each in meta.signature_def.items() if name[:2] != "__"}
-
-
-def _with_inner_outputs(program: Program, names: list[str]) -> Program:
+def _with_inner_outputs(servable: Servable, names: list[str]) -> Servable:
     """Reach into the signature's functions, for nodes that go by their names there."""
-    results = [info.name for info in program.outputs.values()]
-    ends = [info.name for info in program.inputs.values()] + results
-    meta = copy.copy(program.meta)
-    with refusing_bad_graphs():
-        graph = inlined(meta.graph_def, ends + startup_of(meta, program.folder).roots)
+    results = [info.name for info in servable.outputs.values()]
+    ends = [info.name for info in servable.inputs.values()] + results
+    meta = copy.copy(servable.meta)
+    with refusals.diagnosed(diagnose):
+        graph = inlined(meta.graph_def, ends + startup_of(meta, servable.folder).roots)
     meta.graph_def.CopyFrom(graph)
     inner = [node.name for node in needed_by(results, graph.node)]
-    outputs = dict(program.outputs)
+    outputs = dict(servable.outputs)
     for name in names:
         node, colon, index = name.partition(":")
         found = [each for each in inner if f"/{each}".endswith(f"/{node}")]
         if len(found) != 1:
-            raise no_such_output(name, [*program.outputs, *found], inner)
+            raise no_such_output(name, [*servable.outputs, *found], inner)
         outputs[name] = TensorInfo(name=found[0] + colon + index)
-    return replace(program, meta=meta, outputs=outputs)
+    return replace(servable, meta=meta, outputs=outputs)
 
 
 def _ends(meta: Any, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-    signatures = _signatures(meta)
+    signatures = read.signatures(meta)
     if not signatures and meta.HasField("object_graph_def"):
         raise InvalidModel(
             "the SavedModel has no signature; save it with signatures= set to a tf.function that "

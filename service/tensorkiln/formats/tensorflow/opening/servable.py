@@ -16,16 +16,17 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tensorkiln.errors import InvalidModel, listing
 from tensorkiln.formats.original import Context, Conversion, Original
+from tensorkiln.formats.precision import commonest_precision
 from tensorkiln.formats.stated import narrow, no_such_output
 from tensorkiln.formats.tensorflow import (
     convert,
     effects,
     inference_mode,
-    interface,
     validate,
     walk,
 )
 from tensorkiln.formats.tensorflow.hints import hints_of
+from tensorkiln.formats.tensorflow.interface import datatype_of, shape_of, spec_of
 from tensorkiln.formats.tensorflow.opening.packing import pack_and_load
 from tensorkiln.formats.tensorflow.opening.startup import require_values, startup_of
 from tensorkiln.runtimes.tensorflow import NAME
@@ -34,11 +35,10 @@ from tensorkiln.tensors import FREE, Signature, TensorSpec
 
 _LOOPS = ("While", "StatelessWhile", "LoopCond")
 _LOOP_SECONDS = 20
-_PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
 @dataclass(frozen=True)
-class Program:
+class Servable:
     meta: Any
     """A MetaGraphDef whose graph has a sound structure."""
     folder: Path
@@ -48,26 +48,16 @@ class Program:
     outputs: dict[str, Any]
 
 
-def open_program(program: Program, context: Context) -> Original:
-    startup = startup_of(program.meta, program.folder)
-    outputs = _choose_outputs(program, context.options.output)
-    fed = [info.name for info in program.inputs.values()]
-    graph = walk.pruned(program.meta.graph_def, [*fed, *outputs.values(), *startup.roots])
-    placeholders = {name: _feed(graph, info, outputs) for name, info in program.inputs.items()}
+def open_servable(servable: Servable, context: Context) -> Original:
+    startup = startup_of(servable.meta, servable.folder)
+    outputs = _choose_outputs(servable, context.options.output)
+    fed = [info.name for info in servable.inputs.values()]
+    graph = walk.pruned(servable.meta.graph_def, [*fed, *outputs.values(), *startup.roots])
+    placeholders = _placeholders(graph, servable.inputs, outputs)
+    inputs = _declare_inputs(graph, placeholders, context.options.stated_inputs())
     results = list(outputs.values())
-    placeholders |= {
-        node.name: node
-        for node in walk.needed_by(results, graph.node)
-        if node.op == "Placeholder" and node not in placeholders.values()
-    }
-    declared = [_input_spec(name, node, graph) for name, node in placeholders.items()]
-    inputs = narrow(declared, context.options.stated_inputs())
-    for spec in inputs:
-        shape = tf.TensorShape(spec.shape and [None if n == FREE else n for n in spec.shape])
-        placeholders[spec.name].attr["shape"].shape.CopyFrom(shape.as_proto())
-        placeholders[spec.name].attr.pop("_output_shapes", None)
 
-    inference_mode.turn_off(graph)
+    inference_mode.set_for_graph(graph)
     used = walk.by_name(walk.needed_by(results, graph.node))
     feeds = {name: f"{node.name}:0" for name, node in placeholders.items() if node.name in used}
     graph = walk.pruned(graph, [*results, *startup.roots])
@@ -76,8 +66,8 @@ def open_program(program: Program, context: Context) -> Original:
     validate.check_ops(graph)
     require_values(graph, results, startup)
 
-    _save(startup.meta, graph, feeds, outputs, program.folder)
-    file, engine = pack_and_load(program.folder, context)
+    _save(startup.meta, graph, feeds, outputs, servable.folder)
+    file, engine = pack_and_load(servable.folder, context)
     assert isinstance(engine, SessionEngine)
     # Made-up inputs can send a loop round for ever.
     if any(node.op in _LOOPS for node in walk.all_nodes(graph)):
@@ -101,9 +91,9 @@ def open_program(program: Program, context: Context) -> Original:
     )
 
 
-def _choose_outputs(program: Program, names: list[str]) -> dict[str, str]:
-    own = {name: info.name for name, info in program.outputs.items()}
-    inner = walk.by_name(program.meta.graph_def.node)
+def _choose_outputs(servable: Servable, names: list[str]) -> dict[str, str]:
+    own = {name: info.name for name, info in servable.outputs.items()}
+    inner = walk.by_name(servable.meta.graph_def.node)
     for name in names:
         is_inner = re.fullmatch(r"[^:^]+(:\d{1,9})?", name) and walk.producer(name) in inner
         if name not in own and not is_inner:
@@ -111,6 +101,26 @@ def _choose_outputs(program: Program, names: list[str]) -> dict[str, str]:
     if not (names or own):
         raise InvalidModel("the signature has no outputs; choose some with output=")
     return {name: walk.tensor_name(own.get(name, name)) for name in names or own}
+
+
+def _placeholders(graph: Any, inputs: dict[str, Any], outputs: dict[str, str]) -> dict[str, Any]:
+    """Those of the inputs by their names, and any others that the outputs need by their own."""
+    named = {name: _feed(graph, info, outputs) for name, info in inputs.items()}
+    taken = {node.name for node in named.values()}
+    needed = walk.needed_by(outputs.values(), graph.node)
+    return named | walk.by_name(n for n in needed if n.op == "Placeholder" and n.name not in taken)
+
+
+def _declare_inputs(
+    graph: Any, placeholders: dict[str, Any], stated: list[TensorSpec]
+) -> tuple[TensorSpec, ...]:
+    """Narrow the placeholders to what `input=` says."""
+    specs = narrow([_input_spec(name, node, graph) for name, node in placeholders.items()], stated)
+    for spec in specs:
+        shape = tf.TensorShape(spec.shape and [None if n == FREE else n for n in spec.shape])
+        placeholders[spec.name].attr["shape"].shape.CopyFrom(shape.as_proto())
+        placeholders[spec.name].attr.pop("_output_shapes", None)
+    return specs
 
 
 def _feed(graph: Any, info: Any, outputs: dict[str, str]) -> Any:
@@ -144,12 +154,11 @@ def _input_spec(name: str, node: Any, graph: Any) -> TensorSpec:
         ) from None
     # Until version 22 of the format, a scalar's shape also stood for an unknown one.
     is_unknown = shape.rank is None or (shape.rank == 0 and graph.versions.producer < 22)
-    return interface.spec_of(name, dtype, None if is_unknown else shape.as_list())
+    return spec_of(name, datatype_of(dtype), None if is_unknown else shape_of(shape.as_proto()))
 
 
 def _output_spec(name: str, tensor: Any) -> TensorSpec:
-    shape = None if tensor.shape.rank is None else tensor.shape.as_list()
-    return interface.spec_of(name, tensor.dtype, shape)
+    return spec_of(name, datatype_of(tensor.dtype), shape_of(tensor.shape.as_proto()))
 
 
 def _save(
@@ -175,5 +184,6 @@ def _advice(signature: Signature) -> str | None:
 def _precision(engine: SessionEngine) -> str:
     """The type that most of the graph's tensors of floats have."""
     operations = engine.session.graph.get_operations()
-    counts = Counter(tensor.dtype.name for each in operations for tensor in each.outputs)
-    return next((_PRECISIONS[n] for n, _ in counts.most_common() if n in _PRECISIONS), "fp32")
+    dtypes = Counter(tensor.dtype for each in operations for tensor in each.outputs)
+    floats = ((datatype_of(dtype), count) for dtype, count in dtypes.items() if dtype.is_floating)
+    return commonest_precision(floats)

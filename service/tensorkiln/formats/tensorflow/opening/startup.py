@@ -9,9 +9,9 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 
 from tensorkiln.errors import InvalidModel, listing
-from tensorkiln.formats.tensorflow import effects, walk
-
-CHECKPOINT = "variables/variables"
+from tensorkiln.formats import refusals
+from tensorkiln.formats.tensorflow import walk
+from tensorkiln.formats.tensorflow.read import CHECKPOINT
 
 _MAIN_OP = "saved_model_main_op"
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
@@ -73,5 +73,5 @@ def _assets(meta: Any) -> list[Any]:
             raise InvalidModel("the SavedModel's list of assets is damaged") from None
     for asset in assets:
         if posixpath.normpath(asset.filename).partition("/")[0] in ("", ".."):
-            raise effects.unsafe(f"the asset {asset.filename!r}", "reaches outside the model")
+            raise refusals.unsafe(f"the asset {asset.filename!r}", "reaches outside the model")
     return assets

@@ -17,6 +17,11 @@ from tensorkiln.formats.original import Found
 from tensorkiln.formats.tensorflow.recognize import TEXT_PROTO
 from tensorkiln.formats.unpack import Upload, head_of
 
+CHECKPOINT = "variables/variables"
+"""Within the folder of `lay_out`."""
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+"""The key under which a checkpoint of TensorFlow 2 says which objects owned its variables."""
+
 
 def graph_def(found: Found) -> Any:
     """The GraphDef of a "graphdef" or "savedmodel". Callers share it and must not change it."""
@@ -32,6 +37,11 @@ def meta_graph(found: Found) -> Any:
         raise InvalidModel("the SavedModel holds no graph")
     tagged = [(set(graph.meta_info_def.tags), graph) for graph in graphs]
     return min(tagged, key=lambda pair: ("serve" not in pair[0], len(pair[0])))[1]
+
+
+def signatures(meta: Any) -> dict[str, Any]:
+    """Less those by which TensorFlow starts the model up."""
+    return {name: each for name, each in meta.signature_def.items() if name[:2] != "__"}
 
 
 def siblings(found: Found) -> Upload:

@@ -4,8 +4,6 @@ import importlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import h5py
 import tensorflow as tf
 
 from tensorkiln.errors import CompileError, InvalidModel, UnknownFormat
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.tensorflow.read import keras_checks, siblings
 from tensorkiln.formats.unpack import head_of, pack
@@ -68,23 +67,21 @@ def load_keras(found: Found, scratch: Path) -> tuple[Any, Any]:
         keras = importlib.import_module("tf_keras" if version.startswith(("1.", "2.")) else "keras")
         # With a GPU in sight, Keras would trace recurrent layers to ops that only cuDNN has.
         tf.config.set_visible_devices([], "GPU")
-        with refusing():
+        with refusals.diagnosed(diagnose):
             _loaded[found.path] = keras, keras.models.load_model(str(file), compile=False)
     return _loaded[found.path]
 
 
-@contextmanager
-def refusing() -> Iterator[None]:
-    try:
-        yield
-    except (CompileError, MemoryError):
-        raise
-    # Keras reports a bad file with whatever exception its code runs into.
-    except Exception as error:
-        root = first_cause(error)
-        if unknown := re.search(_UNKNOWN, str(root)):
-            raise keras_checks.foreign(unknown[1].rstrip(".")) from None
-        raise InvalidModel(f"Keras cannot load the model: {explain(root)}") from None
+def path_of(variable: Any) -> str:
+    """The full name of a variable, in Keras 2 or 3."""
+    return str(getattr(variable, "path", variable.name)).removesuffix(":0")
+
+
+def diagnose(error: Exception) -> CompileError:
+    root = first_cause(error)
+    if unknown := re.search(_UNKNOWN, str(root)):
+        return keras_checks.foreign(unknown[1].rstrip("."))
+    return InvalidModel(f"Keras cannot load the model: {explain(root)}")
 
 
 def _restore_file(found: Found, scratch: Path) -> tuple[Path, str]:

@@ -8,10 +8,10 @@ from typing import Any
 import h5py
 from tensorflow.python.util.tf_export import get_symbol_from_name
 
-from tensorkiln.errors import InvalidModel, UnsafeModel, UnsupportedOp
-from tensorkiln.formats.tensorflow import effects
+from tensorkiln.errors import InvalidModel, UnsupportedOp
+from tensorkiln.formats import refusals
 
-EXPORT = 'call model.export("folder") and upload that SavedModel as a zip'
+_EXPORT = 'call model.export("folder") and upload that SavedModel as a zip'
 
 _HOLDS_CODE = ("Lambda", "__lambda__", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
 _KERAS = r"(tf_|tensorflow\.(python\.)?)?keras(\.[\w.]+)?"
@@ -28,11 +28,9 @@ def check_config(config: dict[str, Any]) -> None:
         what = f"the {kind} layer {name!r}" if name else f"a {kind.strip('_')} in the config"
         culprits = [str(name)] if name else []
         if kind in _HOLDS_CODE or _calls_any_function(kind, module, settings):
-            raise UnsafeModel(
-                f"{what} runs Python code, which an uploaded model may not do; {EXPORT}", culprits
-            )
+            raise refusals.unsafe(what, "runs Python code", culprits, _EXPORT)
         if kind == "TFSMLayer" or isinstance(settings.get("vocabulary"), str):
-            raise effects.unsafe(what, "reads a file outside the model", culprits)
+            raise refusals.unsafe(what, "reads a file outside the model", culprits)
     for kind, module, settings in objects:
         if module and kind != "function" and not re.fullmatch(_KERAS, module):
             raise foreign(kind, settings.get("name"))
@@ -40,7 +38,7 @@ def check_config(config: dict[str, Any]) -> None:
 
 def foreign(kind: str, name: object = None) -> UnsupportedOp:
     return UnsupportedOp(
-        f"the model uses {kind!r}, whose code is neither in Keras nor in the file; {EXPORT}",
+        f"the model uses {kind!r}, whose code is neither in Keras nor in the file; {_EXPORT}",
         [str(name)] if name else [],
     )
 
@@ -57,7 +55,7 @@ def check_weights(path: Path) -> None:
     except (OSError, KeyError, RuntimeError):
         raise InvalidModel("the model's weights are cut short or damaged; save it again") from None
     if outside:
-        raise effects.unsafe(f"the weight {outside!r}", "reads a file outside the model")
+        raise refusals.unsafe(f"the weight {outside!r}", "reads a file outside the model")
 
 
 def _calls_any_function(kind: str, module: str, settings: dict[str, Any]) -> bool:

@@ -37,7 +37,7 @@ def sketch_graph_def(found: Found, context: Context) -> Sketch:
 
 def sketch_saved_model(found: Found, context: Context) -> Sketch:
     meta = read.meta_graph(found)
-    keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
+    keys = sorted(read.signatures(meta))
     wanted = context.options.signature or DEFAULT_SIGNATURE
     if not keys:
         return sketch_graph_def(found, context)

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.tensorflow.read.keras import keras_config
-from tensorkiln.formats.tensorflow.sketch.nodes import datatype_of
+from tensorkiln.formats.tensorflow.interface import datatype_of
+from tensorkiln.formats.tensorflow.read.keras import keras_config, path_of
 from tensorkiln.graph.sketch import Op, Sketch, Type, plain, weight
 from tensorkiln.tensors import FREE
 
@@ -35,7 +35,7 @@ def _complete(sketch: Sketch, model: Any) -> None:
         for body in op.bodies.values():
             _complete(body, layer)
         for variable in () if op.bodies else layer.weights:
-            path = getattr(variable, "path", variable.name).removesuffix(":0")
+            path = path_of(variable)
             op.attributes[path.rpartition(f"{op.name}/")[2]] = weight(_type(variable))
         # A layer that is called twice may give two shapes, and which is which is not recorded.
         if calls[op.name] == 1 and layer._inbound_nodes:

@@ -6,26 +6,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
+from tensorkiln.formats.tensorflow.interface import datatype_of, shape_of
 from tensorkiln.graph.sketch import SHOWN_VALUES, Type, plain, weight
-from tensorkiln.tensors import DATATYPES
-
-
-def datatype_of(dtype: Any) -> str | None:
-    with suppress(TypeError):
-        base = tf.as_dtype(dtype).base_dtype
-        if base.is_numpy_compatible and np.dtype(base.as_numpy_dtype) in DATATYPES:
-            return DATATYPES[np.dtype(base.as_numpy_dtype)]
-        return str(base.name).upper()
-    return None
 
 
 def type_of(dtype: Any, shape: Any) -> Type:
-    known = shape is not None and not shape.unknown_rank
-    return Type(datatype_of(dtype), tuple(dim.size for dim in shape.dim) if known else None)
+    return Type(datatype_of(dtype), None if shape is None else shape_of(shape))
 
 
 def results_of(node: Any) -> dict[str, Type]:

@@ -1,7 +1,7 @@
 """Reads the optimizer state of TensorFlow and Keras uploads."""
 
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.tensorflow.read import graph_def
+from tensorkiln.formats.tensorflow.read import OBJECT_GRAPH, graph_def
 from tensorkiln.formats.tensorflow.read.keras import is_hdf5
 from tensorkiln.formats.tensorflow.state import graphs, keras_files, objects
 from tensorkiln.formats.tensorflow.state.variables import checkpoint_of
@@ -17,7 +17,7 @@ def read_state(found: Found, context: Context) -> list[Findings]:
         return graphs.read(graph_def(found), {})
     if found.format == "savedmodel":
         saved = checkpoint_of(found, context)
-        if objects.OBJECT_GRAPH in saved:
+        if OBJECT_GRAPH in saved:
             return objects.read(saved, found)
         return graphs.read(graph_def(found), saved)
     return []

@@ -8,47 +8,26 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
+from tensorkiln.formats.tensorflow import walk
+from tensorkiln.formats.tensorflow.interface import datatype_of, shape_of
 from tensorkiln.formats.tensorflow.state.variables import Variable
-from tensorkiln.tensors import DATATYPES
-from tensorkiln.training.document import UNKNOWN
-from tensorkiln.training.findings import Findings, Setting, Slot, setting_kind
+from tensorkiln.training.findings import Findings, Setting, Slot
+from tensorkiln.training.vocabulary import setting_kind, slot_kind
 
 _APPLY = re.compile(r"(?:Resource)?(?:Sparse)?Apply(?:Keras|Centered)?(\w+?)(?:V2|WithAmsgrad)?")
 _OPTIMIZERS = {"gradientdescent": "sgd", "momentum": "sgd"}
-# By the names that the ops give their arguments. Adagrad's `accum` differs from SGD's.
-_ARGUMENTS = {
-    "m": "first_moment",
-    "v": "second_moment",
-    "vhat": "max_second_moment",
-    "ms": "second_moment",
-    "mg": "first_moment",
-    "mom": "momentum",
-    "linear": "linear",
-    "accum": "sum_of_squares",
-    "accum_update": "squared_updates",
-    "gradient_accumulator": UNKNOWN,
-    "gradient_squared_accumulator": "sum_of_squares",
-}
-_EXCEPTIONS = {
-    ("sgd", "accum"): "momentum",
-    ("adadelta", "accum"): "second_moment",
-    ("adamax", "v"): "infinity_norm",
-    ("addsign", "m"): "momentum",
-    ("powersign", "m"): "momentum",
-}
-_NOT_SETTINGS = {"var", "grad", "delta", "indices", "beta1_power", "beta2_power", "global_step"}
+_NOT_SETTINGS = {"grad", "delta", "indices", "beta1_power", "beta2_power", "global_step"}
 # A weight's slots are NAME, NAME_1, and so on. RMSProp's later ones depend on its options.
 _SLOTS = {
-    "Adam": ("first_moment", "second_moment"),
+    "Adam": ("m", "v"),
     "Momentum": ("momentum",),
-    "RMSProp": ("second_moment",),
-    "Adagrad": ("sum_of_squares",),
-    "Adadelta": ("second_moment", "squared_updates"),
-    "Ftrl": ("sum_of_squares", "linear"),
+    "RMSProp": ("ms",),
+    "Adagrad": ("accum",),
+    "Adadelta": ("accum", "accum_update"),
+    "Ftrl": ("accum", "linear"),
 }
 _SLOT = re.compile(rf"(.+)/({'|'.join(_SLOTS)})(?:_(\d))?")
 _COUNTER = re.compile(r"(?:.*/)?(?:(beta[12]_power)(?:_\d+)?|global_step)")
-_PASSES_VALUE = {"Identity", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch"}
 _HOLDS_VALUE = {"Const", "Variable", "VariableV2", "VarHandleOp", "Placeholder"}
 
 
@@ -69,9 +48,9 @@ def read(graph: Any, saved: Mapping[str, Variable]) -> list[Findings]:
     for name in values.names:
         match = _SLOT.fullmatch(name)
         if match and name not in slots and (weight := _weight_of(match[1], name, values)):
-            optimizers.add(_optimizer(match[2]))
-            kind = dict(enumerate(_SLOTS[match[2]])).get(int(match[3] or 0), UNKNOWN)
-            slots[name] = values[name].as_slot(kind, weight)
+            optimizers.add(optimizer := _optimizer(match[2]))
+            word = dict(enumerate(_SLOTS[match[2]])).get(int(match[3] or 0), "")
+            slots[name] = values[name].as_slot(slot_kind(word, optimizer), weight)
     if not optimizers:
         return []
     for name in values.names:
@@ -88,9 +67,10 @@ def _applied(node: Any, optimizer: str, values: "_Values") -> Iterator[Slot | Se
     if (definition := op_def_registry.get(node.op)) is None or not node.input:
         return
     weight = values.source(node.input[0]).name
-    for argument, tensor in zip(definition.input_arg, node.input, strict=False):
-        if kind := _EXCEPTIONS.get((optimizer, argument.name), _ARGUMENTS.get(argument.name)):
-            yield values.source(tensor).as_slot(kind, weight)
+    for argument, tensor in zip(definition.input_arg[1:], node.input[1:], strict=False):
+        # What the op can write is state.
+        if argument.is_ref or argument.type == tf.resource.as_datatype_enum:
+            yield values.source(tensor).as_slot(slot_kind(argument.name, optimizer), weight)
         elif argument.name not in _NOT_SETTINGS:
             word = "lr" if (optimizer, argument.name) == ("sgd", "alpha") else argument.name
             yield values.source(tensor).as_setting(setting_kind(word))
@@ -110,17 +90,13 @@ class _Values:
     """The checkpoint's variables, and the graph's own: a frozen graph has them as constants."""
 
     def __init__(self, graph: Any, saved: Mapping[str, Variable]) -> None:
-        self._nodes = {node.name: node for node in graph.node}
+        self._nodes = walk.by_name(graph.node)
         self._saved = saved
         held = (node.name for node in graph.node if node.op in _HOLDS_VALUE)
         self.names = dict.fromkeys([*saved, *held])
 
     def source(self, tensor: str) -> Variable:
-        name, seen = tensor.partition(":")[0], set()
-        while (node := self._nodes.get(name)) and node.op in _PASSES_VALUE and name not in seen:
-            seen.add(name)
-            name = next(iter(node.input), name).partition(":")[0]
-        return self[name]
+        return self[walk.source_of(tensor, self._nodes)]
 
     def __getitem__(self, name: str) -> Variable:
         if name in self._saved:
@@ -132,12 +108,6 @@ class _Values:
         attributes = dict(node.attr.items())
         if node.op == "Const":
             tensor = attributes["value"].tensor
-            return Variable(name, _shape(tensor.tensor_shape), partial(tf.make_ndarray, tensor))
-        dtype = tf.as_dtype(attributes["dtype"].type).as_numpy_dtype
-        datatype = next((each for known, each in DATATYPES.items() if known == dtype), None)
-        shape = _shape(attributes["shape"].shape) if "shape" in attributes else None
-        return Variable(name, shape, None, datatype)
-
-
-def _shape(proto: Any) -> tuple[int, ...] | None:
-    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
+            return Variable(name, shape_of(tensor.tensor_shape), partial(tf.make_ndarray, tensor))
+        shape = shape_of(attributes["shape"].shape) if "shape" in attributes else None
+        return Variable(name, shape, None, datatype_of(attributes["dtype"].type))

@@ -7,40 +7,11 @@ from typing import Any
 
 from tensorkiln.formats.tensorflow.state.variables import Variable
 from tensorkiln.training.document import UNKNOWN
-from tensorkiln.training.findings import Findings, Setting, setting_kind
+from tensorkiln.training.findings import Findings, Setting
+from tensorkiln.training.vocabulary import OPTIMIZERS, SLOT_WORDS, setting_kind, slot_kind
 
-_ADAM = {
-    "m": "first_moment",
-    "momentum": "first_moment",
-    "v": "second_moment",
-    "velocity": "second_moment",
-    "vhat": "max_second_moment",
-    "velocity_hat": "max_second_moment",
-}
-_MOMENTUM = {"m": "momentum", "momentum": "momentum"}
-# One word means different things to different optimizers.
-_SLOTS = {
-    **dict.fromkeys(("adam", "adamw", "nadam", "lamb"), _ADAM),
-    **dict.fromkeys(("sgd", "lion"), _MOMENTUM),
-    "adamax": _ADAM | dict.fromkeys(("v", "u", "norm"), "infinity_norm"),
-    "rmsprop": _MOMENTUM
-    | dict.fromkeys(("rms", "velocity"), "second_moment")
-    | dict.fromkeys(("mg", "average_gradient"), "first_moment"),
-    "adagrad": {"accumulator": "sum_of_squares"},
-    "adadelta": dict.fromkeys(("accum_grad", "accumulated_grad"), "second_moment")
-    | dict.fromkeys(("accum_var", "accumulated_delta_var"), "squared_updates"),
-    "ftrl": {"accumulator": "sum_of_squares", "linear": "linear"},
-    "adafactor": {},
-    "muon": {},
-}
 _GRADIENTS = "gradient_accumulator"
-_ANY_SLOTS = {"average": "weight_average", _GRADIENTS: "gradient"}
-_WORDS = sorted(set(_ANY_SLOTS).union(*_SLOTS.values()), key=len, reverse=True)
-_SCALARS = {
-    **dict.fromkeys(("iter", "iteration", "iterations"), "step"),
-    **dict.fromkeys(("good_steps", "step_counter"), "loss_scale_steps"),
-    **{word: word for word in ("beta1_power", "beta2_power")},
-}
+_WORDS = sorted({_GRADIENTS, *SLOT_WORDS}, key=lambda word: (-len(word), word))
 _SETTINGS = {"learning_rate", "decay", "momentum", "beta1", "beta2", "rho", "loss_scale"}
 _SETTINGS |= {"learning_rate_power", "l1_regularization_strength", "l2_regularization_strength"}
 # The wrapper for mixed precision has a step and a rate of its own, and uses neither.
@@ -68,7 +39,6 @@ def describe(
         findings = Findings(str(config["class_name"]).rpartition(">")[2].lower())
     else:
         findings = Findings(_optimizer_of(each.label for each in variables))
-    kinds = _ANY_SLOTS | _SLOTS.get(findings.optimizer or "", {})
     names = _Names(weights)
     for each in variables:
         variable, label = each.variable, each.label.removesuffix(":0")
@@ -80,10 +50,11 @@ def describe(
             if setting_kind(word) in _SETTINGS:
                 findings.settings.append(variable.as_setting(setting_kind(word)))
             else:
-                findings.state.append(variable.as_slot(_SCALARS.get(word, UNKNOWN)))
+                findings.state.append(variable.as_slot(slot_kind(word)))
+        elif word == _GRADIENTS:
+            findings.accumulators.append(variable.as_slot("gradient", weight))
         else:
-            group = findings.accumulators if word == _GRADIENTS else findings.state
-            group.append(variable.as_slot(kinds.get(word, UNKNOWN), weight))
+            findings.state.append(variable.as_slot(slot_kind(word, findings.optimizer), weight))
     stored = {setting.kind for setting in findings.settings}
     for key, value in config["config"].items() if config else ():
         if key != "name" and value is not None and setting_kind(key) not in stored:
@@ -96,7 +67,7 @@ def describe(
 def _optimizer_of(labels: Iterable[str]) -> str | None:
     """By default an optimizer's variables lie in a scope that is named after its class."""
     scopes = {re.sub(r"_\d+$|_", "", label.partition("/")[0]).lower() for label in labels}
-    known = scopes & _SLOTS.keys()
+    known = scopes & OPTIMIZERS
     return known.pop() if len(known) == 1 else None
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.tensorflow.read.keras import load_keras
+from tensorkiln.formats.tensorflow.read.keras import load_keras, path_of
 from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
 from tensorkiln.formats.tensorflow.state.variables import Variable
 from tensorkiln.training.findings import Findings
@@ -50,12 +50,12 @@ def _by_rebuilding(
         raise mismatch
     labelled = []
     for variable, rebuilt in zip(variables, optimizer.variables, strict=True):
-        label, owner = _path_of(rebuilt), None
+        label, owner = path_of(rebuilt), None
         if index := re.search(_STAND_IN.format(r"(\d+)"), label):
             weight = weights[int(index[1])]
             if len(rebuilt.shape) == len(weight.shape) and variable.shape != tuple(weight.shape):
                 raise mismatch
-            owner = _path_of(weight)
+            owner = path_of(weight)
         labelled.append(Labelled(variable, label, owner))
     return labelled, names
 
@@ -73,10 +73,6 @@ def _optimizer(keras: Any, config: Any) -> Any:
         # A schedule has no variable, whichever it is.
         plain["learning_rate"] = keras.optimizers.schedules.CosineDecay(1.0, 1)
     return kind.from_config(plain)
-
-
-def _path_of(variable: Any) -> str:
-    return str(getattr(variable, "path", variable.name)).removesuffix(":0")
 
 
 def _by_position(variables: list[Variable], config: Any) -> list[Labelled]:

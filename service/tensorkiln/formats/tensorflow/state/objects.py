@@ -10,12 +10,10 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
 from tensorkiln.formats.original import Found
-from tensorkiln.formats.tensorflow.read import meta_graph, siblings
+from tensorkiln.formats.tensorflow.read import OBJECT_GRAPH, meta_graph, siblings
 from tensorkiln.formats.tensorflow.state.naming import Labelled, describe
 from tensorkiln.formats.tensorflow.state.variables import Variable
 from tensorkiln.training.findings import Findings
-
-OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 _VALUE = "VARIABLE_VALUE"
 # Attributes that together mark an optimizer, from one version of Keras or another.

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.tensorflow.read import lay_out
+from tensorkiln.formats.tensorflow.read import CHECKPOINT, lay_out
 from tensorkiln.tensors import Array, Shape
 from tensorkiln.training.findings import Setting, Slot
 
@@ -30,7 +30,7 @@ class Variable:
 
 def checkpoint_of(found: Found, context: Context) -> dict[str, Variable]:
     """The variables of a SavedModel, by their keys."""
-    prefix = lay_out(found, context.folder) / "variables" / "variables"
+    prefix = lay_out(found, context.folder) / CHECKPOINT
     if not prefix.with_suffix(".index").exists():
         return {}
 

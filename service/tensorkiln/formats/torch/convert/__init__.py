@@ -1,7 +1,8 @@
 """The routes from PyTorch to ONNX, all through PyTorch's own exporters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,6 +16,7 @@ from tensorkiln.documents import MODEL_FILE
 from tensorkiln.formats.original import Conversion, Unconvertible
 from tensorkiln.formats.torch.convert.flat import flat_module
 from tensorkiln.formats.torch.interface.ports import Port
+from tensorkiln.formats.torch.walk import is_tensor
 from tensorkiln.runtimes.torch import TorchEngine, explain
 from tensorkiln.runtimes.torch.calls import leaves_of, name_results, to_tensor
 from tensorkiln.tensors import FREE, Signature, Tensors, TensorSpec
@@ -27,18 +29,28 @@ for _op in ("aten::floor_divide", "aten::floordiv"):
 
 
 class Exporter:
-    def __init__(self, engine: TorchEngine, ports: list[Port]) -> None:
+    def __init__(
+        self, engine: TorchEngine, ports: list[Port], blocker: Callable[[], str | None]
+    ) -> None:
+        """`blocker` is asked after the trials why no conversion would be true to the model."""
         self._engine = engine
         self._ports = ports
+        self._blocker = blocker
 
     def conversions(self, inputs: Sequence[TensorSpec]) -> list[Conversion]:
         if not self._engine.interface.method:
-            return [Conversion("torch.export", self._from_program)]
-        routes = [Conversion("torchscript", self._from_script)]
-        # The second exporter knows more ops, but builds in the ranks and the options that it sees.
-        if all(spec.shape is not None and not spec.optional for spec in inputs):
-            routes.append(Conversion("torch.export", self._from_script_as_program))
-        return routes
+            routes = {"torch.export": self._from_program}
+        else:
+            routes = {"torchscript": self._from_script}
+            # The second exporter knows more ops, but builds in the ranks and options that it sees.
+            if all(spec.shape is not None and not spec.optional for spec in inputs):
+                routes["torch.export"] = self._from_script_as_program
+        return [Conversion(name, partial(self._take, route)) for name, route in routes.items()]
+
+    def _take(self, route: Callable[..., Path], *arguments: Any) -> Path:
+        if reason := self._blocker():
+            raise Unconvertible(reason)
+        return route(*arguments)
 
     def _from_script(self, folder: Path, signature: Signature, cases: Sequence[Tensors]) -> Path:
         example, path = _fullest(cases, signature), folder / MODEL_FILE
@@ -120,7 +132,7 @@ def _without_ranks(signature: Signature) -> Iterator[None]:
     def set_or_clear_shapes(graph: Any, *arguments: Any) -> None:
         set_shapes(graph, *arguments)
         for spec, value in zip(signature.inputs, graph.inputs(), strict=False):
-            if spec.shape is None and value.type().kind() == "TensorType":
+            if spec.shape is None and is_tensor(value):
                 value.setType(torch.TensorType.get().with_dtype(value.type().dtype()))
 
     with patch.object(torch._C, name, set_or_clear_shapes):

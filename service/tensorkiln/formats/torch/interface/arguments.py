@@ -7,13 +7,11 @@ from typing import Any
 import torch
 
 from tensorkiln.errors import InputsNeeded, UnsupportedOp
-from tensorkiln.formats.torch.interface import clues
+from tensorkiln.formats import refusals
+from tensorkiln.formats.torch.interface import PYTHON_TYPES, clues
 from tensorkiln.formats.torch.interface.ports import Port
 from tensorkiln.runtimes.torch.calls import Argument, datatype_of
 from tensorkiln.tensors import FREE
-
-PYTHON_TYPES = {"IntType": "INT64", "FloatType": "FP64", "NumberType": "FP64", "BoolType": "BOOL"}
-PYTHON_TYPES |= {"StringType": "BYTES"}
 
 
 class Layout:
@@ -69,10 +67,8 @@ class Layout:
                         "with input=KEY:FP32:-1x8, or upload `samples`"
                     )
                 return self._group("dict", name, dict.fromkeys(keys, inner[1]), values, example)
-        raise UnsupportedOp(
-            f"the argument {name!r} is of a type that the protocol cannot carry "
-            f"({kind.annotation_str}); export a method that takes tensors, numbers or strings"
-        )
+        remedy = "export a method that takes tensors, numbers or strings"
+        raise refusals.cannot_carry(f"the argument {name!r}", kind.annotation_str, remedy)
 
     def _leaf(self, form: Any, port: Port) -> Argument:
         if any(port.name == other.name for other in self.ports):

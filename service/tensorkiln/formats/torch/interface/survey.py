@@ -20,7 +20,6 @@ class Survey:
     def __init__(self, run: Callable[[Tensors], Tensors], ports: list[Port], layered: bool) -> None:
         self.examples: list[Tensors] = []
         self.results: list[Tensors] = []
-        self.failure = ""
         self.dim_names: dict[str, list[str]] = {}
         self._run = run
         self._layered = layered
@@ -144,8 +143,7 @@ class Survey:
     def _try(self, inputs: Tensors) -> Tensors | None:
         try:
             return self._run({name: array.copy() for name, array in inputs.items()})
-        except InferenceFailed as error:
-            self.failure = self.failure or str(error)
+        except InferenceFailed:
             return None
 
 

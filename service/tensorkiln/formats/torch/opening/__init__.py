@@ -1,75 +1,56 @@
-"""Makes an `Original` of a PyTorch upload."""
+"""Makes an `Original` of an upload in each of PyTorch's formats."""
 
 import re
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from tensorkiln.documents import ORIGINAL_FILE
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats.original import Context, Conversion, Found, Hints, Original, Unconvertible
-from tensorkiln.formats.stated import no_such_output
+from tensorkiln.formats.original import Context, Found, Hints, Original
+from tensorkiln.formats.stated import choose_outputs
 from tensorkiln.formats.torch import effects
 from tensorkiln.formats.torch.convert import Exporter
-from tensorkiln.formats.torch.interface.ports import informed
+from tensorkiln.formats.torch.interface.ports import Port, informed
 from tensorkiln.formats.torch.interface.survey import Survey
-from tensorkiln.formats.torch.opening.program import open_program
-from tensorkiln.formats.torch.opening.script import open_script
+from tensorkiln.formats.torch.opening.prepared import Prepared
+from tensorkiln.formats.torch.opening.program import prepare_program
+from tensorkiln.formats.torch.opening.script import prepare_script
+from tensorkiln.formats.torch.opening.trial_runner import TrialRunner
 from tensorkiln.formats.torch.read import refusing
 from tensorkiln.formats.torch.sketch import probe
 from tensorkiln.runtimes import torch as runtime
-from tensorkiln.runtimes.torch import OtherResults, TorchEngine
-from tensorkiln.tensors import DATATYPES, FREE, Signature, Tensors, TensorSpec
+from tensorkiln.runtimes.torch import TorchEngine
+from tensorkiln.tensors import DATATYPES, FREE, Signature, TensorSpec
 
 # A smaller model loses more by waking threads than it gains from them.
 _SMALL_BYTES = 1 << 22
 _LAYERS = re.compile(r"\w+::_?(conv|lstm|gru|rnn_).*")
+_VARIES = "the number of its outputs depends on the inputs"
 
 
 def open_original(found: Found, context: Context) -> Original:
     runtime.configure(context.cores if found.path.stat().st_size > _SMALL_BYTES else 1)
-    subject = (open_program if found.parsed == "program" else open_script)(found, context)
-    ports = informed(subject.ports, context)
-    layered = any(map(_LAYERS.fullmatch, subject.ops))
+    is_program = found.parsed == "program"
+    prepared = (prepare_program if is_program else prepare_script)(found, context)
+    ports = informed(prepared.ports, context)
     with refusing("prepare the model"):
-        engine = TorchEngine(subject.model, subject.interface, "cpu")
-    tried = _Impatient(engine, patient=bool(context.samples))
+        engine = TorchEngine(prepared.model, prepared.interface, "cpu")
+    runner = TrialRunner(engine, patient=bool(context.samples))
 
-    survey = Survey(tried.results, ports, layered)
-    if len({tuple(results) for results in survey.results}) > 1:
-        engine.interface = msgspec.structs.replace(engine.interface, stacked=True)
-        stacked = Survey(tried.results, ports, layered)
-        engine.interface = engine.interface if stacked.examples else subject.interface
-        survey = stacked if stacked.examples else survey
-    results = _specs_of(survey.results[0]) if survey.results else subject.declared_results()
-    outputs = _choose(results, context.options.output)
-    engine.interface = msgspec.structs.replace(
-        engine.interface,
-        results=[spec.name for spec in results],
-        outputs=[spec.name for spec in outputs],
-    )
+    survey = _survey(runner, ports, layered=any(map(_LAYERS.fullmatch, prepared.ops)))
+    results = _results(survey, prepared)
+    outputs = choose_outputs(context.options.output, results)
+    engine.interface = replace(engine.interface, results=[*results], outputs=[*outputs])
 
-    def save() -> Path:
-        interface = msgspec.json.encode(engine.interface).decode()
-        with refusing("save the model for serving"):
-            subject.save(context.folder / ORIGINAL_FILE, {runtime.INTERFACE_FILE: interface})
-        return context.folder / ORIGINAL_FILE
-
-    def blocker() -> str | None:
-        return (
-            "the number of its outputs depends on the inputs" if tried.varies else subject.blocker
-        )
-
-    random = effects.random_op(sorted(subject.ops))
-    conversions = Exporter(engine, ports).conversions(survey.inputs)
+    exporter = Exporter(engine, ports, lambda: _VARIES if runner.varies else prepared.blocker)
+    random = effects.random_node(prepared.ops)
     return Original(
         runtime=runtime.NAME,
-        signature=Signature(inputs=survey.inputs, outputs=outputs),
-        engine=tried,
+        signature=Signature(inputs=survey.inputs, outputs=tuple(outputs.values())),
+        engine=runner,
         hints=Hints(
             table_sizes={port.name: port.entries for port in ports if port.entries},
             dim_names=survey.dim_names,
@@ -77,66 +58,44 @@ def open_original(found: Found, context: Context) -> Original:
             examples=survey.examples,
         ),
         random=random,
-        file=save(),
-        watch=partial(probe.watch, found, context, engine) if subject.interface.method else None,
-        conversions=[_unless(blocker, conversion) for conversion in conversions],
+        file=_save(prepared, engine, context.folder / ORIGINAL_FILE),
+        watch=None if is_program else partial(probe.watch, found, context, engine),
+        conversions=exporter.conversions(survey.inputs),
         advice=None if random else _advice(survey),
-        precision=subject.floats.lower(),
+        precision=prepared.floats.lower(),
         has_gpu=runtime.has_gpu(),
     )
 
 
-class _Impatient:
-    """Made-up inputs can send a loop round for ever, so none gets much longer than others took."""
-
-    def __init__(self, engine: TorchEngine, *, patient: bool) -> None:
-        self.varies = False
-        self._engine = engine
-        self._least = 15.0 if patient else 0.5
-        engine.loop_seconds = max(self._least, 5)
-
-    def run(self, inputs: Tensors, *, spread: bool = False) -> Tensors:
-        try:
-            return self._timed(self._engine.run, inputs)
-        except OtherResults:
-            self.varies = True
-            raise
-
-    def results(self, inputs: Tensors) -> Tensors:
-        return self._timed(self._engine.results, inputs)
-
-    def _timed(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
-        start = time.perf_counter()
-        results = run(inputs)
-        self._least = max(self._least, 10 * (time.perf_counter() - start))
-        self._engine.loop_seconds = self._least
-        return results
+def _survey(runner: TrialRunner, ports: list[Port], layered: bool) -> Survey:
+    """Where the number of results varies, try again with each list of them as one tensor."""
+    engine, survey = runner.engine, Survey(runner.results, ports, layered)
+    if len({tuple(results) for results in survey.results}) > 1:
+        engine.interface = replace(engine.interface, stacked=True)
+        if (stacked := Survey(runner.results, ports, layered)).examples:
+            return stacked
+        engine.interface = replace(engine.interface, stacked=False)
+    return survey
 
 
-def _unless(blocker: Callable[[], str | None], conversion: Conversion) -> Conversion:
-    def convert(folder: Path, signature: Signature, cases: Sequence[Tensors]) -> Path:
-        if reason := blocker():
-            raise Unconvertible(reason)
-        return conversion.convert(folder, signature, cases)
-
-    return replace(conversion, convert=convert)
-
-
-def _specs_of(results: Tensors) -> list[TensorSpec]:
-    return [
-        TensorSpec(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        for name, array in results.items()
-    ]
-
-
-def _choose(results: list[TensorSpec], names: list[str]) -> tuple[TensorSpec, ...]:
-    specs = {spec.name: spec for spec in results}
+def _results(survey: Survey, prepared: Prepared) -> dict[str, TensorSpec]:
+    if survey.results:
+        specs = [
+            TensorSpec(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+            for name, array in survey.results[0].items()
+        ]
+    else:
+        specs = prepared.declared_results()
     if not specs:
         raise InvalidModel("the method returns nothing; choose another with signature=")
-    for name in names:
-        if name not in specs:
-            raise no_such_output(name, specs)
-    return tuple(specs[name] for name in names or specs)
+    return {spec.name: spec for spec in specs}
+
+
+def _save(prepared: Prepared, engine: TorchEngine, file: Path) -> Path:
+    interface = msgspec.json.encode(engine.interface).decode()
+    with refusing("save the model for serving"):
+        prepared.save(file, {runtime.INTERFACE_FILE: interface})
+    return file
 
 
 def _advice(survey: Survey) -> str | None:

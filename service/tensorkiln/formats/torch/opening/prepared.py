@@ -1,18 +1,19 @@
 """What TorchScript and exported programs have in common, once they have been read."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensorkiln.formats.precision import commonest_precision
+from tensorkiln.formats.torch.interface import type_name
 from tensorkiln.formats.torch.interface.ports import Port
-from tensorkiln.runtimes.torch.calls import Interface, datatype_of
+from tensorkiln.runtimes.torch.calls import Interface
 from tensorkiln.tensors import TensorSpec
 
 
 @dataclass(frozen=True)
-class Subject:
+class Prepared:
     model: Any
     interface: Interface
     """As yet without results."""
@@ -28,9 +29,6 @@ class Subject:
 
 
 def float_type(weights: Iterable[Any]) -> str:
-    """The type that most of the weights have."""
-    counts: Counter[Any] = Counter()
-    for weight in weights:
-        if weight.is_floating_point() and weight.dim():
-            counts[weight.dtype] += weight.numel()
-    return next((datatype_of(dtype) for dtype, _ in counts.most_common()), "FP32")
+    """The datatype that most of the weights have."""
+    floats = (each for each in weights if each.is_floating_point() and each.dim())
+    return commonest_precision((type_name(each.dtype), each.numel()) for each in floats).upper()

@@ -1,6 +1,5 @@
 """Programs that `torch.export` saved."""
 
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,11 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.torch import effects
-from tensorkiln.formats.torch.inference_mode import settle_program
+from tensorkiln.formats.torch import effects, inference_mode
+from tensorkiln.formats.torch.convert.blockers import program_blocker
+from tensorkiln.formats.torch.interface import shape_of
 from tensorkiln.formats.torch.interface.ports import Port
-from tensorkiln.formats.torch.opening.prepared import Subject, float_type
+from tensorkiln.formats.torch.opening.prepared import Prepared, float_type
 from tensorkiln.formats.torch.read import read
 from tensorkiln.runtimes.torch.calls import (
     Argument,
@@ -25,20 +25,17 @@ from tensorkiln.runtimes.torch.calls import (
     to_array,
 )
 from tensorkiln.runtimes.torch.graphs import fx_nodes_of
-from tensorkiln.tensors import FREE, Shape, TensorSpec
-
-# Nearly every program also has guards that rule out sizes of 0 and 1, which select no branch.
-_BRANCH_GUARD = re.compile(r"<|== \d|^L\S+ >=? \d\d")
+from tensorkiln.tensors import TensorSpec
 
 
-def open_program(found: Found, context: Context) -> Subject:
+def prepare_program(found: Found, context: Context) -> Prepared:
     if context.options.signature not in (None, "forward"):
         raise InvalidModel("an exported program has only `forward`; leave signature= out")
     program = read(found)
     targets = (node.target for node in fx_nodes_of(program.graph_module))
     ops = {each._schema.name for each in targets if isinstance(each, torch._ops.OpOverload)}
-    effects.refuse_outside_ops(ops)
-    settle_program(program)
+    effects.refuse_unsafe(ops)
+    inference_mode.set_for_program(program)
     effects.refuse_program_state(program)
 
     nodes = {node.name: node for node in program.graph.nodes}
@@ -58,7 +55,7 @@ def open_program(found: Found, context: Context) -> Subject:
             ports.append(Port(name, ("INT64",), (), example=known))
         else:  # Exporting made a constant of it.
             arguments.append(Argument("default", optional=True))
-    return Subject(
+    return Prepared(
         model=program,
         interface=Interface(None, arguments),
         ports=ports,
@@ -66,19 +63,8 @@ def open_program(found: Found, context: Context) -> Subject:
         floats=float_type(program.state_dict.values()),
         save=partial(_save, program),
         declared_results=partial(_declared_results, program),
-        blocker=_blocker(program, ops),
+        blocker=program_blocker(program, ops),
     )
-
-
-def _blocker(program: Any, ops: set[str]) -> str | None:
-    if "aten::_assert_async" in ops:
-        return "it raises an exception for some values, and an ONNX engine would answer instead"
-    if guard := next(filter(_BRANCH_GUARD.search, program._guards_code), None):
-        return (
-            f"it holds only where {guard}, and an ONNX engine would answer for other sizes too; "
-            "export it with a `Dim` that says so"
-        )
-    return None
 
 
 def _input_names(program: Any, given: list[Any]) -> list[str]:
@@ -102,14 +88,10 @@ def _tensor_port(name: str, node: Any, example: Any) -> Port:
     return Port(
         name,
         (datatype_of(value.dtype),),
-        _shape_of(value),
+        shape_of(value),
         example=None if example is None else to_array(example),
         entries=min((int(user.args[0].meta["val"].shape[0]) for user in lookups), default=None),
     )
-
-
-def _shape_of(value: Any) -> Shape:
-    return tuple(size if isinstance(size, int) else FREE for size in value.shape)
 
 
 def _declared_results(program: Any) -> list[TensorSpec]:
@@ -120,7 +102,7 @@ def _declared_results(program: Any) -> list[TensorSpec]:
     leaves = dict(leaves_of(program.call_spec.out_spec.unflatten(given)))
     values = (getattr(node, "meta", {}).get("val") for node in leaves.values())
     return [
-        TensorSpec(name=name, datatype=datatype_of(value.dtype), shape=_shape_of(value))
+        TensorSpec(name=name, datatype=datatype_of(value.dtype), shape=shape_of(value))
         if isinstance(value, torch.Tensor)
         else TensorSpec(name=name, datatype="INT64", shape=())
         for name, value in zip(name_results([*leaves]), values, strict=True)

@@ -10,11 +10,11 @@ import torch
 
 from tensorkiln.errors import InputsNeeded, InvalidModel, listing
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.torch import effects, validate
-from tensorkiln.formats.torch.convert.blockers import blocker_of
-from tensorkiln.formats.torch.inference_mode import settle_script
-from tensorkiln.formats.torch.interface.arguments import PYTHON_TYPES, Layout
-from tensorkiln.formats.torch.opening.prepared import Subject, float_type
+from tensorkiln.formats.torch import effects, inference_mode, validate
+from tensorkiln.formats.torch.convert.blockers import script_blocker
+from tensorkiln.formats.torch.interface import PYTHON_TYPES, input_names
+from tensorkiln.formats.torch.interface.arguments import Layout
+from tensorkiln.formats.torch.opening.prepared import Prepared, float_type
 from tensorkiln.formats.torch.read import read, refusing
 from tensorkiln.formats.torch.read.traced import traced_inputs
 from tensorkiln.runtimes.torch.calls import Interface, Route, name_results
@@ -22,16 +22,16 @@ from tensorkiln.runtimes.torch.graphs import nodes_of, ops_of
 from tensorkiln.tensors import TensorSpec
 
 
-def open_script(found: Found, context: Context) -> Subject:
+def prepare_script(found: Found, context: Context) -> Prepared:
     module, names = read(found), None
     examples = traced_inputs(found.path) if found.parsed == "script" else []
     if found.parsed == "ir":
         module, names, examples = _module_of(module)
     method = _choose_method(module, context.options.signature)
     with refusing("prepare the model"):
-        settle_script(module, method)
+        inference_mode.set_for_script(module, method)
         # Checked before freezing, which computes every op that has constant operands.
-        effects.refuse_outside_ops(ops_of(module._c._get_method(method).graph))
+        effects.refuse_unsafe(ops_of(module._c._get_method(method).graph))
         frozen = torch._C._freeze_module(module._c, [method])
     graph = frozen._get_method(method).graph
     effects.refuse_script_state(graph)
@@ -50,7 +50,7 @@ def open_script(found: Found, context: Context) -> Subject:
         examples if method == "forward" and len(examples) == len(declared) else repeat(None),
     )
     validate.check_result(schema.returns[0].type)
-    return Subject(
+    return Prepared(
         model=module,
         interface=Interface(method, list(arguments)),
         ports=layout.ports,
@@ -58,18 +58,14 @@ def open_script(found: Found, context: Context) -> Subject:
         floats=floats,
         save=partial(torch.jit.save, module),
         declared_results=partial(_declared_results, schema.returns[0].type, graph, floats),
-        blocker=blocker_of(graph),
+        blocker=script_blocker(graph),
     )
 
 
 def _module_of(graph: Any) -> tuple[Any, list[str], list[Any]]:
     """A module that runs IR text, the names of its inputs, and an example for those with shapes."""
     inputs = list(graph.inputs())
-    names = [value.debugName().split(".")[0] for value in inputs]
-    names = [
-        name if name.isidentifier() and names.count(name) == 1 else f"input_{index}"
-        for index, name in enumerate(names)
-    ]
+    names = input_names(inputs)
     examples = [_example_of(value.type()) for value in inputs]
     with refusing("run the graph"):
         validate.check_ir(graph)

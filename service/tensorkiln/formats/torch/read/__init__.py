@@ -1,13 +1,14 @@
 """Loads an upload as PyTorch's own object, on the CPU and otherwise as it was saved."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
 from tensorkiln.errors import CompileError, InvalidModel, MissingInput, UnsupportedOp
+from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.torch.read.program import load_program
 from tensorkiln.runtimes.torch import explain
@@ -26,22 +27,17 @@ def read(found: Found) -> Any:
         return load_program(found.path)
 
 
-@contextmanager
-def refusing(action: str) -> Iterator[None]:
-    """Turn whatever PyTorch raises into a reason to refuse the upload."""
-    try:
-        yield
-    except (CompileError, MemoryError):
-        raise
-    except Exception as error:
-        text = f"{error} {error.__cause__}"
-        if op := _UNKNOWN_OP.search(text):
-            raise UnsupportedOp(
-                f"the model uses {op[1]}, which is not part of PyTorch {torch.__version__}; export "
-                "it to ONNX where that op is installed, and upload that"
-            ) from None
-        if value := _UNKNOWN_VALUE.search(text):
-            raise MissingInput(
-                f"the graph reads %{value[1]}, which no earlier line defines"
-            ) from None
-        raise InvalidModel(f"PyTorch cannot {action}: {explain(error)}") from None
+def refusing(action: str) -> AbstractContextManager[None]:
+    return refusals.diagnosed(partial(_diagnose, action))
+
+
+def _diagnose(action: str, error: Exception) -> CompileError:
+    text = f"{error} {error.__cause__}"
+    if op := _UNKNOWN_OP.search(text):
+        return UnsupportedOp(
+            f"the model uses {op[1]}, which is not part of PyTorch {torch.__version__}; export "
+            "it to ONNX where that op is installed, and upload that"
+        )
+    if value := _UNKNOWN_VALUE.search(text):
+        return MissingInput(f"the graph reads %{value[1]}, which no earlier line defines")
+    return InvalidModel(f"PyTorch cannot {action}: {explain(error)}")

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from tensorkiln.formats.original import Context, Found
-from tensorkiln.formats.torch.sketch.script import graph_of, type_name
+from tensorkiln.formats.torch.interface import type_name
+from tensorkiln.formats.torch.sketch.script import graph_of
+from tensorkiln.formats.torch.walk import is_tensor
 from tensorkiln.graph.sketch import Type
 from tensorkiln.tensors import FREE, Tensors
 
@@ -60,7 +62,7 @@ class _Probes:
         for node in nodes:
             with self._graph.insert_point_guard(node):
                 for value in made:
-                    if value.type().kind() == "TensorType":
+                    if is_tensor(value):
                         self._note(value, looped)
             inner = list(node.blocks())
             for each in inner:

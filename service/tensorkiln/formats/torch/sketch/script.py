@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from tensorkiln.formats.original import Context, Found
+from tensorkiln.formats.torch.interface import PYTHON_TYPES, input_names, shape_of, type_name
 from tensorkiln.formats.torch.read import read
 from tensorkiln.graph.sketch import SHOWN_VALUES, Op, Sketch, Type, plain, weight
-from tensorkiln.tensors import DATATYPES, FREE
+from tensorkiln.tensors import FREE
 
-_DATATYPES = {f"torch.{dtype.name}": datatype for dtype, datatype in DATATYPES.items()}
-_SCALARS = {"IntType": "INT64", "FloatType": "FP64", "BoolType": "BOOL", "StringType": "BYTES"}
 _PACKING = ("prim::ListConstruct", "prim::TupleConstruct")
 _BODIES = {"prim::If": ("then", "else"), "prim::Loop": ("body",)}
 
@@ -23,8 +22,7 @@ def sketch_script(found: Found, context: Context) -> Sketch:
 
 
 def type_of(tensor: Any) -> Type:
-    shape = tuple(size if isinstance(size, int) else FREE for size in tensor.shape)
-    return Type(type_name(tensor.dtype), shape)
+    return Type(type_name(tensor.dtype), shape_of(tensor))
 
 
 def weight_of(tensor: Any) -> dict[str, Any]:
@@ -34,10 +32,6 @@ def weight_of(tensor: Any) -> dict[str, Any]:
         with suppress(RuntimeError):
             value = tensor.tolist()
     return weight(type_of(tensor), value)
-
-
-def type_name(dtype: Any) -> str:
-    return _DATATYPES.get(str(dtype), str(dtype).removeprefix("torch.").upper())
 
 
 def graph_of(found: Found, context: Context) -> tuple[Any, Any]:
@@ -59,11 +53,8 @@ class _Reader:
 
     def sketch(self) -> Sketch:
         sketch = self._block(self._graph)
-        names = (re.sub(r"\.\d+$", "", value.debugName()) for value in self._arguments)
-        sketch.inputs = {
-            f"input_{index}" if name.isdigit() else name: value.debugName()
-            for index, (name, value) in enumerate(zip(names, self._arguments, strict=True))
-        }
+        values = (value.debugName() for value in self._arguments)
+        sketch.inputs = dict(zip(input_names(self._arguments), values, strict=True))
         results = list(self._graph.outputs())
         keys: list[Any] = []
         last = results[0].node() if len(results) == 1 else None
@@ -142,8 +133,8 @@ def _attribute(value: Any) -> Any:
 
 def _type(value: Any) -> Type:
     type_ = value.type()
-    if type_.kind() in _SCALARS:
-        return Type(_SCALARS[type_.kind()], ())
+    if type_.kind() in PYTHON_TYPES:
+        return Type(PYTHON_TYPES[type_.kind()], ())
     if type_.kind() != "TensorType":
         return Type(str(type_))
     sizes = type_.varyingSizes()

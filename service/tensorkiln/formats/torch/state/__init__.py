@@ -15,7 +15,8 @@ from tensorkiln.formats.torch.read import read
 from tensorkiln.formats.torch.state import checkpoint
 from tensorkiln.tensors import Shape
 from tensorkiln.training.document import UNKNOWN
-from tensorkiln.training.findings import Findings, Setting, Slot, setting_kind
+from tensorkiln.training.findings import Findings, Setting, Slot
+from tensorkiln.training.vocabulary import setting_kind, slot_kind
 
 Weights: TypeAlias = dict[str, Shape]
 
@@ -34,18 +35,6 @@ _KEYS = {
     "rprop": {"etas", "step_sizes"},
     "lbfgs": {"history_size", "max_eval"},
     "muon": {"ns_steps", "ns_coefficients"},
-}
-_KINDS = {
-    "step": "step",
-    "exp_avg": "first_moment",
-    "exp_avg_sq": "second_moment",
-    "square_avg": "second_moment",
-    "grad_avg": "first_moment",
-    "max_exp_avg_sq": "max_second_moment",
-    "momentum_buffer": "momentum",
-    "sum": "sum_of_squares",
-    "exp_inf": "infinity_norm",
-    "acc_delta": "squared_updates",
 }
 # These choose an implementation, and change no result.
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -90,7 +79,7 @@ def _findings(at: str, state: Any, groups: Any, weights: Weights) -> Findings:
         for key, value in slots.items():
             if isinstance(value, torch.Tensor | int | float):
                 values = partial(checkpoint.array_of, value)
-                kind = _KINDS.get(key, UNKNOWN)
+                kind = slot_kind(key)
                 findings.state.append(Slot(f"{at}state/{id_}/{key}", kind, names.get(id_), values))
             elif value is not None:
                 findings.notes.append(f"'{at}state/{id_}/{key}' is left out: it is not a tensor")
@@ -144,7 +133,7 @@ def _matched_names(state: Any, groups: Any, weights: Weights) -> dict[Any, str]:
         id_: tuple(value.shape)
         for id_, slots in state.items()
         for key, value in slots.items()
-        if key != "step" and key in _KINDS and isinstance(value, torch.Tensor)
+        if slot_kind(key) not in ("step", UNKNOWN) and isinstance(value, torch.Tensor)
     }
     if len(groups) == 1 and len(groups[0]["params"]) == len(weights):
         in_order = dict(zip(groups[0]["params"], weights, strict=True))
