@@ -9,20 +9,24 @@ from tensorkiln.compiler.rewrites import rewritten
 from tensorkiln.compiler.rewrites.alarms import with_alarms
 from tensorkiln.compiler.rewrites.half import to_fp16
 from tensorkiln.compiler.rewrites.replayable import make_replayable
-from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.cuda import buckets
 from tensorkiln.runtimes.cuda.buckets import Layout, Shelf, bucket_of, fill
-from tensorkiln.runtimes.engine import independent_rows
 from tensorkiln.runtimes.guards import ALARM
+from tensorkiln.runtimes.independence import Independence
 from tensorkiln.runtimes.ort import OrtEngine
 from tests.networks import assert_close, floats, model, reference
-from tests.tuning import branching_lookup, convnet, encoder, error_of, images, tokens
-
-
-def info(**facts):
-    texts = ("runtime", "provider", "precision", "optimization", "batching_reason")
-    return EngineInfo(device="cuda", **dict.fromkeys(texts, ""), **facts)
+from tests.tuning import (
+    branching_lookup,
+    convnet,
+    encoder,
+    error_of,
+    images,
+    info,
+    saved,
+    taking,
+    tokens,
+)
 
 
 @pytest.mark.parametrize(
@@ -38,9 +42,8 @@ def info(**facts):
 )
 def test_only_rows_that_are_proven_independent_are_padded(shapes, facts, expected):
     inputs = {f"x{n}": floats(*shape) for n, shape in enumerate(shapes)}
-    assert [
-        shape for _, shape in bucket_of(inputs, independent_rows(inputs, info(**facts)))
-    ] == expected
+    rows = Independence(info(**facts), taking(**dict.fromkeys(inputs, (-1, -1)))).rows(inputs)
+    assert [shape for _, shape in bucket_of(inputs, rows)] == expected
 
 
 def test_a_reused_buffer_keeps_nothing_of_the_request_before():
@@ -66,11 +69,6 @@ def test_a_full_shelf_gives_way_only_to_a_shape_that_keeps_coming():
     assert verdicts.index(True) == len(verdicts) - 1
     shelf.put("new", "graph")
     assert (0 in shelf, 1 in shelf, "new" in shelf) == (True, False, True)
-
-
-def saved(proto, folder):
-    onnx.save(proto, folder / "model.onnx")
-    return folder / "model.onnx"
 
 
 def test_a_replayable_model_takes_its_weights_as_inputs_and_can_be_fixed_to_a_shape(tmp_path):

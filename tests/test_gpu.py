@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import DeviceLost, InferenceFailed
 from tensorkiln.runtimes.gpu import find_gpu
 from tensorkiln.runtimes.loading import load_compiled
@@ -20,6 +19,8 @@ from tests.tuning import (
     encoder,
     error_of,
     images,
+    info,
+    taking,
     tokens,
     with_samples,
 )
@@ -107,9 +108,7 @@ def test_a_fatal_error_is_told_from_a_bad_request(tmp_path):
 def run_after_a_device_assertion(folder):
     import torch
 
-    about = dict.fromkeys(("provider", "precision", "optimization", "batching_reason"), "")
-    info = EngineInfo(runtime="onnxruntime", device="cuda", batching=False, **about)
-    engine = load_compiled(info, folder, 1)
+    engine = load_compiled(info(device="cuda", batching=False), taking(), folder, 1)
     with pytest.raises(InferenceFailed):
         engine.run({"x": floats(1, 2)})
     engine.run(images(1))

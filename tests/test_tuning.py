@@ -10,7 +10,6 @@ from tensorkiln.compiler.designs import ALL, OPENVINO, Design
 from tensorkiln.compiler.tuning.int8.quantizer import Quantizer
 from tensorkiln.compiler.tuning.int8.ranking import rank
 from tensorkiln.compiler.tuning.timing import Timing
-from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.backed import Backed
 from tensorkiln.runtimes.loading import load_compiled
@@ -22,6 +21,9 @@ from tests.tuning import (
     encoder,
     error_of,
     images,
+    info,
+    saved,
+    taking,
     tokens,
     weights,
     with_samples,
@@ -104,11 +106,6 @@ def test_an_empty_request_to_a_recurrent_model_is_refused_before_the_runtime_abo
     assert served.infer({"x": floats(2, 2, 3)})["y"].shape == (2, 1, 2, 2)
 
 
-def saved(proto, folder):
-    onnx.save(proto, folder / "source.onnx")
-    return folder / "source.onnx"
-
-
 @pytest.mark.parametrize("strict", [True, False])
 def test_int8_is_close_and_no_row_depends_on_another(tmp_path, strict):
     runs = [images(1, seed) for seed in range(8)]
@@ -142,15 +139,10 @@ def test_the_layer_that_int8_harms_most_is_ranked_last(tmp_path):
     assert ranking.noise[3] > 5 * ranking.noise[2] > 0
 
 
-def info(**facts):
-    texts = dict.fromkeys(("provider", "precision", "optimization", "batching_reason"), "")
-    return EngineInfo(runtime=OPENVINO, device="cpu", batching=True, **texts, **facts)
-
-
 def on_openvino(proto, folder, **facts):
     source = saved(proto, folder)
     Design("", lambda: source, ALL, "cpu", OPENVINO).write(folder)
-    return load_compiled(info(**facts), folder, 2)
+    return load_compiled(info(OPENVINO, **facts), taking(), folder, 2)
 
 
 @needs_openvino
@@ -184,6 +176,25 @@ def test_a_run_that_fails_halfway_leaves_nothing_behind_in_openvino(tmp_path):
             engine.run({"x": floats(5, 2, 3)})
 
 
+@needs_openvino
+def test_each_model_that_openvino_compiles_has_one_stream(tmp_path, monkeypatch):
+    """With more they race as they are compiled, which only now and then spoils an answer."""
+    from tensorkiln.runtimes import openvino
+
+    compile_model, streams = openvino.compile_model, []
+
+    def counted(*arguments):
+        compiled = compile_model(*arguments)
+        streams.append(int(str(compiled.get_property("NUM_STREAMS"))))
+        return compiled
+
+    monkeypatch.setattr(openvino, "compile_model", counted)
+    engine = on_openvino(mlp(), tmp_path, settings={"PERFORMANCE_HINT": "THROUGHPUT"})
+    for spread in (True, False):
+        engine.run({"x": floats(1, 96)}, spread=spread)
+    assert streams == [1, 1]
+
+
 class Adding:
     """Tells by its answer which engine ran."""
 
@@ -195,29 +206,37 @@ class Adding:
         return {"y": x + self.amount(x) + (0 if spread else self.streams_are_off_by)}
 
 
-def backed(amount, **facts):
-    return Backed(Adding(amount), Adding(lambda x: 0), info(backed_to=0.1, **facts))
+def backed(quick, shape=(-1, -1), **facts):
+    return Backed(quick, Adding(lambda x: 0), info(backed_to=0.1, **facts), taking(x=shape))
 
 
 def test_each_unusual_row_goes_to_the_plain_engine_and_the_others_do_not():
-    engine = backed(lambda x: 0.25, input_ranges={"x": (0, 10)})
+    engine = backed(Adding(lambda x: 0.25), input_ranges={"x": (0, 10)})
     x = np.float32([[255, 1], [8, 4], [np.nan, 4], [0.01, 0.02], [10.5, 0], [-2, 8], [9, 9]])
     added = engine.run({"x": x})["y"][:, 1] - x[:, 1]
     assert added.tolist() == [0, 0.25, 0, 0, 0.25, 0, 0.25]
     ids = np.array([[2**32 + 5, 9]])
-    assert np.array_equal(engine.run({"ids": ids})["y"], ids)
+    assert np.array_equal(engine.run({"x": ids})["y"], ids)
+
+
+def test_an_input_of_any_rank_is_split_into_rows_only_at_the_rank_of_the_proof():
+    engine = backed(Adding(lambda x: 0.25), shape=None, input_ranges={"x": (0, 10)})
+    x = np.float32([8, 255])
+    assert engine.run({"x": x[:, None]})["y"].ravel().tolist() == [8.25, 255]
+    assert engine.run({"x": x})["y"].tolist() == [8, 255]
+    assert engine.run({"x": np.array(8.0)})["y"] == 8.25
 
 
 def test_streams_that_went_wrong_are_caught_though_a_lone_request_was_right():
     quick, x = Adding(lambda x: 0.25), np.full((3, 2), 8.0)
     quick.streams_are_off_by = 50
-    engine = Backed(quick, Adding(lambda x: 0), info(backed_to=0.1))
+    engine = backed(quick)
     answers = [engine.run({"x": x}, spread=spread)["y"].max() for spread in (True, False) * 2]
     assert answers == [8.25, 8] * 2
 
 
 def test_a_shape_at_which_the_quick_engine_is_wrong_stays_with_the_plain_one():
-    engine = backed(lambda x: 0.25 if x.shape[1] % 2 else 5)
+    engine = backed(Adding(lambda x: 0.25 if x.shape[1] % 2 else 5))
     for length, amount in [(3, 0.25), (4, 0)] * 2:
         assert (engine.run({"x": np.full((2, length), 8.0)})["y"] == 8 + amount).all()
 

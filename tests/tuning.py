@@ -1,8 +1,11 @@
 """Models that are small to compile but worth tuning, and what tests of tuned engines share."""
 
 import numpy as np
+import onnx
 
 from tensorkiln.compiler.trials.compare import worst_difference
+from tensorkiln.documents import EngineInfo
+from tensorkiln.tensors import Signature, TensorSpec
 from tests.networks import floats, model, npz
 
 VOCABULARY, WIDTH = 500, 256
@@ -75,6 +78,21 @@ def tokens(rows, length=48, seed=1):
 
 def with_samples(proto, samples):
     return {"model": proto.SerializeToString(), "samples": npz(**samples)}
+
+
+def saved(proto, folder):
+    onnx.save(proto, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def info(runtime="onnxruntime", device="cpu", batching=True, **facts):
+    texts = dict.fromkeys(("provider", "precision", "optimization", "batching_reason"), "")
+    return EngineInfo(runtime=runtime, device=device, batching=batching, **texts, **facts)
+
+
+def taking(**shapes):
+    specs = (TensorSpec(name=name, datatype="FP32", shape=shape) for name, shape in shapes.items())
+    return Signature(inputs=tuple(specs), outputs=())
 
 
 def error_of(answer, expected):

@@ -98,7 +98,7 @@ class Workshop:
         info = self.info_of(design).model_copy(update={"gpu": None, "parallel": True})
         with self.stage("optimize"):
             design.write(folder)
-            engine = load_compiled(info, folder, self.task.cores)
+            engine = load_compiled(info, self.trials.signature, folder, self.task.cores)
         finalize(engine, shutil.rmtree, folder, ignore_errors=True)
         return Built(design, folder, engine)
 

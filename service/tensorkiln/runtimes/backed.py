@@ -12,8 +12,9 @@ import numpy as np
 
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
-from tensorkiln.runtimes.engine import Cancel, Engine, independent_rows, is_near
-from tensorkiln.tensors import Array, Shape, Tensors
+from tensorkiln.runtimes.engine import Cancel, Engine, is_near
+from tensorkiln.runtimes.independence import Independence
+from tensorkiln.tensors import Array, Shape, Signature, Tensors
 
 MODEL_FILE, WEIGHTS_FILE = "backer.onnx", "backer.bin"
 
@@ -36,8 +37,11 @@ class _Proof:
 
 
 class Backed:
-    def __init__(self, quick: Engine, plain: Engine, info: EngineInfo) -> None:
+    def __init__(
+        self, quick: Engine, plain: Engine, info: EngineInfo, signature: Signature
+    ) -> None:
         self._quick, self._plain, self._info = quick, plain, info
+        self._independence = Independence(info, signature)
         self._proven: dict[RowShapes, _Proof] = {}
 
     def run(
@@ -45,7 +49,7 @@ class Backed:
     ) -> Tensors:
         if not all(array.size for array in inputs.values()):
             return self._plain.run(inputs, spread=spread, cancel=cancel)
-        rows = independent_rows(inputs, self._info)
+        rows = self._independence.rows(inputs)
         usual = self._usual(inputs, rows or 1)
         if usual.all():
             return self._run_usual(inputs, rows, spread, cancel)

@@ -7,7 +7,6 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorkiln.documents import EngineInfo
 from tensorkiln.tensors import Array, Tensors
 
 
@@ -60,14 +59,6 @@ class Engine(Runner, Protocol):
     ) -> Tensors:
         """A run that is cancelled fails as soon as it can, as a rule at its next node."""
         ...
-
-
-def independent_rows(inputs: Tensors, info: EngineInfo) -> int | None:
-    """The number of rows, if they are proven not to affect one another's answers."""
-    shapes = {array.shape for array in inputs.values()}
-    rows = {shape[0] for shape in shapes} if info.batching else set()
-    covered_by_proof = len(rows) == 1 and (len(shapes) == 1 or not info.batching_aligned)
-    return rows.pop() if covered_by_proof else None
 
 
 def is_near(result: Array, expected: Array, error: float) -> bool:

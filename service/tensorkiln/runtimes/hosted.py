@@ -17,7 +17,7 @@ from tensorkiln.runtimes.engine import Runner
 from tensorkiln.runtimes.loading import COMPILED, load_compiled, load_on_framework
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.sandbox.nursery import inherited
-from tensorkiln.tensors import DATATYPES, DTYPES, Shape, Tensors
+from tensorkiln.tensors import DATATYPES, DTYPES, Shape, Signature, Tensors
 
 Packed: TypeAlias = dict[str, tuple[str, Shape, bytes | list[Any]]]
 
@@ -30,6 +30,7 @@ _SHRINK_SECONDS = 10
 
 class Plan(BaseModel):
     info: EngineInfo
+    signature: Signature
     cores: int
     run_memory: int
     allow_unconfined: bool
@@ -56,7 +57,7 @@ def _load(plan: Plan, folder: Path, confinement: list[str]) -> Runner:
     info = plan.info
     if info.runtime in COMPILED:
         ort.share_arena(plan.run_memory)
-        return load_compiled(info, folder, plan.cores)
+        return load_compiled(info, plan.signature, folder, plan.cores)
     if not (plan.allow_unconfined or is_complete(confinement)):
         raise PermissionError(UNCONFINED)
     if info.gpu is not None:

@@ -9,7 +9,7 @@ from tensorkiln.runtimes import backed
 from tensorkiln.runtimes.engine import Engine, Runner
 from tensorkiln.runtimes.guards import EmptinessGuard, IndexGuard
 from tensorkiln.runtimes.ort import OrtEngine
-from tensorkiln.tensors import Tensors
+from tensorkiln.tensors import Signature, Tensors
 
 # By name, because most are optional, and a framework may be imported only in a confined child.
 COMPILED = {
@@ -22,20 +22,21 @@ _FRAMEWORKS = {
 }
 
 
-def load_compiled(info: EngineInfo, folder: Path, cores: int) -> Engine:
+def load_compiled(info: EngineInfo, signature: Signature, folder: Path, cores: int) -> Engine:
     """Load what the compiler wrote. The folder may be removed afterwards."""
     engine: Engine
     if info.device == "cuda":
         # CUDA's bindings are not on every platform.
         from tensorkiln.runtimes.cuda.engine import CudaEngine
 
-        engine = CudaEngine(info, folder)
+        engine = CudaEngine(info, signature, folder)
     else:
         engine = pkgutil.resolve_name(COMPILED[info.runtime])(info, folder, cores)
     if info.checks_indexes:
         engine = IndexGuard(engine)
     if info.backed_to:
-        engine = backed.Backed(engine, OrtEngine(folder, "cpu", name=backed.MODEL_FILE), info)
+        plain = OrtEngine(folder, "cpu", name=backed.MODEL_FILE)
+        engine = backed.Backed(engine, plain, info, signature)
     return EmptinessGuard(engine) if info.refuses_empty else engine
 
 

@@ -3,8 +3,9 @@
 import math
 from typing import TypeAlias
 
-from tensorkiln.documents import MERGED_RANK, EngineInfo
-from tensorkiln.tensors import FREE, Shape, Signature, Tensors
+from tensorkiln.documents import EngineInfo
+from tensorkiln.runtimes.independence import Independence
+from tensorkiln.tensors import Shape, Signature, Tensors
 
 Shapes: TypeAlias = tuple[tuple[str, Shape], ...]
 
@@ -38,46 +39,25 @@ class Lane:
 
 class Lanes:
     def __init__(self, info: EngineInfo, signature: Signature) -> None:
-        self._info, self._required = info, signature.required
+        self._info, self._independence = info, Independence(info, signature)
         self._places: dict[Shapes, tuple[Lane, int]] = {}
         self._merging: dict[Shapes, Lane] = {}
 
     def place(self, inputs: Tensors) -> tuple[Lane, int]:
         """The lane for these inputs, and how many rows they count as."""
         shapes = tuple([(name, array.shape) for name, array in inputs.items()])
-        return self._places.get(shapes) or self._new_place(shapes)
+        return self._places.get(shapes) or self._new_place(shapes, inputs)
 
-    def _new_place(self, shapes: Shapes) -> tuple[Lane, int]:
+    def _new_place(self, shapes: Shapes, inputs: Tensors) -> tuple[Lane, int]:
         if len(self._places) == _REMEMBERED_SHAPES:
             self._places.clear()
             self._merging.clear()
-        if self._may_merge(dict(shapes)):
+        if rows := self._independence.rows(inputs):
             row_shapes = tuple(sorted((name, shape[1:]) for name, shape in shapes))
             values, most = sum(math.prod(shape) for _, shape in row_shapes), self._info.most_values
             lane = Lane(merges=True, most_rows=most and max(1, most // values))
-            place = self._merging.setdefault(row_shapes, lane), shapes[0][1][0]
+            place = self._merging.setdefault(row_shapes, lane), rows
         else:
             place = Lane(merges=False), 1
         self._places[shapes] = place
         return place
-
-    def _may_merge(self, shapes: dict[str, Shape]) -> bool:
-        """The proof of independence covers just the required inputs, with equal rows in each."""
-        any_rank = (spec.name for spec in self._required if spec.shape is None)
-        return (
-            self._info.batching
-            and shapes.keys() == {spec.name for spec in self._required}
-            and all(len(shapes[name]) == MERGED_RANK for name in any_rank)
-            and len({shape[0] for shape in shapes.values()}) == 1
-            and all(0 not in shape for shape in shapes.values())
-            and (not self._info.batching_aligned or self._is_aligned(shapes))
-        )
-
-    def _is_aligned(self, shapes: dict[str, Shape]) -> bool:
-        free = {
-            (axis, shapes[spec.name][axis])
-            for spec in self._required
-            for axis, size in enumerate(spec.shape or (FREE,) * MERGED_RANK)
-            if size == FREE
-        }
-        return len(free) == len(dict(free))

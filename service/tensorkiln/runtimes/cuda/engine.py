@@ -14,9 +14,10 @@ from tensorkiln.errors import DeviceLost, InferenceFailed
 from tensorkiln.runtimes.cuda import calls
 from tensorkiln.runtimes.cuda.buckets import SHARED_FILE, Bucket, Shelf, bucket_of, padded
 from tensorkiln.runtimes.cuda.replay import Blueprint, Replay
-from tensorkiln.runtimes.engine import Cancel, independent_rows
+from tensorkiln.runtimes.engine import Cancel
+from tensorkiln.runtimes.independence import Independence
 from tensorkiln.runtimes.ort import OrtEngine, explain
-from tensorkiln.tensors import Tensors
+from tensorkiln.tensors import Signature, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,8 @@ _capturer = ThreadPoolExecutor(1, "capture")
 
 
 class CudaEngine:
-    def __init__(self, info: EngineInfo, folder: Path) -> None:
-        self._info = info
+    def __init__(self, info: EngineInfo, signature: Signature, folder: Path) -> None:
+        self._independence = Independence(info, signature)
         gpu = info.gpu or 0
         settings: dict[str, object] = {"device_id": gpu, **info.settings}
         self._plain = OrtEngine(folder, "cuda", cuda=settings)
@@ -52,7 +53,7 @@ class CudaEngine:
         try:
             if self._blueprint is None or not _is_modest(inputs):
                 return self._plain.run(inputs | self._weights, cancel=cancel)
-            rows = independent_rows(inputs, self._info)
+            rows = self._independence.rows(inputs)
             bucket = bucket_of(inputs, rows)
             with self._shelving:
                 replay = self._shelf.get(bucket)
@@ -71,7 +72,7 @@ class CudaEngine:
         """Capture the graph for these shapes now, or raise. From then on, none comes unasked."""
         self._automatic = False
         if self._blueprint and _is_modest(inputs):
-            rows = independent_rows(inputs, self._info)
+            rows = self._independence.rows(inputs)
             self._capture(bucket_of(inputs, rows), inputs)
 
     def _capture(self, bucket: Bucket, inputs: Tensors) -> None:

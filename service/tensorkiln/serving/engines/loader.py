@@ -30,6 +30,7 @@ from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 from tensorkiln.store.blobs import Damaged
 from tensorkiln.store.versions import Version
+from tensorkiln.tensors import Signature
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +152,10 @@ class Loader:
             )
         warmup = {name: blob for name, blob in portable.files.items() if name == WARMUP_FILE}
         held = EngineFiles(self._store.blobs, files | warmup)
-        cell, on_damage = self._cell(info, held), partial(self._reopen, version.recipe, key)
+        cell, on_damage = (
+            self._cell(info, portable.signature, held),
+            partial(self._reopen, version.recipe, key),
+        )
         engine = ManagedEngine(
             self.pool, self.watchdog, version.recipe, portable.signature, held, cell, on_damage
         )
@@ -166,10 +170,11 @@ class Loader:
         self._opened[key] = batcher = Batcher(engine)
         return batcher
 
-    def _cell(self, info: EngineInfo, files: EngineFiles) -> Cell:
+    def _cell(self, info: EngineInfo, signature: Signature, files: EngineFiles) -> Cell:
         settings, cores = self._settings, self._target.cores
         plan = Plan(
             info=info,
+            signature=signature,
             cores=cores,
             run_memory=settings.run_memory,
             allow_unconfined=settings.allow_unconfined,

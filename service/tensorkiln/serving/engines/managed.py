@@ -145,7 +145,7 @@ class ManagedEngine:
     def _load_here(self) -> tuple[Engine, int]:
         files, before = self._files, memory.private_bytes()
         with self._pool.ceiling.lifted():
-            engine = load_compiled(self.info, files.folder, self._cell.plan.cores)
+            engine = load_compiled(self.info, self.signature, files.folder, self._cell.plan.cores)
         size = files.size + min(memory.private_bytes() - before, _MOST_GROWTH * files.size)
         if self.info.runtime == _KEEPS_BUFFERS:
             engine = memory.Metered(engine, size, self._cell.plan.cores)
