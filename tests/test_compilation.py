@@ -2,6 +2,7 @@
 
 import tempfile
 import tracemalloc
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -9,9 +10,10 @@ import pytest
 
 from tensorkiln.compiler import tuning, workshop
 from tensorkiln.compiler.job import ENGINE_FOLDER, Task
+from tensorkiln.compiler.journal import Journal
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.compiler.trials.compare import worst_difference
-from tensorkiln.compiler.tuning import contest
+from tensorkiln.compiler.tuning import contest, cpu
 from tensorkiln.documents import Options, Part, UploadLimits
 from tensorkiln.errors import VerificationFailed
 from tensorkiln.runtimes import gpu, ort
@@ -33,7 +35,7 @@ def compile_here(tmp_path, monkeypatch):
             allow_unconfined=False,
             **more,
         )
-        return Compilation(task, tmp_path, tmp_path, []).run()[1]
+        return Compilation(task, tmp_path, Journal(tmp_path, [])).run()[1]
 
     return run
 
@@ -107,6 +109,21 @@ def test_running_out_of_time_never_makes_a_provisional_choice_firm(
     monkeypatch.setattr(contest, "_THOROUGH_SECONDS", 0)
     built = compile_here(mlp(), thorough=thorough)
     assert built.provisional and "lack of time" in built.report.candidates[-1].rejected
+
+
+def fan(width):
+    ops = " ".join(f"t{n} = Pow(x, w{n})" for n in range(width))
+    parts = ", ".join(f"t{n}" for n in range(width))
+    graph = f"(float[N, 1] x) => (float[N, M] y) {{ {ops} y = Concat<axis = 1>({parts}) }}"
+    return model(graph, **{f"w{n}": np.float32([n % 3]) for n in range(width)})
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="needs the openvino extra")
+def test_openvino_is_spared_a_graph_that_it_would_take_minutes_over(compile_here, monkeypatch):
+    monkeypatch.setattr(cpu, "_WORTHWHILE_SECONDS", 0)
+    built = compile_here(fan(1001), thorough=True)
+    (openvino,) = (each for each in built.report.candidates if each.runtime == "openvino")
+    assert "too long" in openvino.rejected
 
 
 def test_no_trial_makes_a_large_batch_of_large_answers(compile_here, monkeypatch):

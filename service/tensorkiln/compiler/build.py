@@ -1,7 +1,5 @@
 """From a portable model to the quickest proven engine for this machine."""
 
-from pathlib import Path
-
 from tensorkiln.compiler import backing, batching
 from tensorkiln.compiler.designs import LADDER, Design, Optimization
 from tensorkiln.compiler.inspection.describe import describe_first, describe_winner
@@ -14,24 +12,24 @@ from tensorkiln.report import Verification
 from tensorkiln.runtimes import ort
 
 
-def build(workshop: Workshop, folder: Path) -> Build:
+def build(workshop: Workshop) -> Build:
     """Leave the engine in the job's folder, or none if the portable model is to be the engine."""
-    trials, report = workshop.trials, workshop.report
+    trials, journal = workshop.trials, workshop.journal
     ladder = _ladder(workshop)
     first = None if trials.unverifiable else _boldest_that_holds(workshop, ladder)
-    with workshop.stage("batching"):
+    with journal.stage("batching"):
         verdict = batching.prove(workshop.imported, trials, workshop.task)
     if first is None:
-        return _unverified(workshop, ladder[-1], verdict, folder)
+        return _unverified(workshop, ladder[-1], verdict)
 
-    describe_first(workshop, first.design, first.folder, folder)
+    describe_first(workshop, first.design, first.folder)
     best, provisional, most_values = tune(workshop, first, batching=verdict.batching)
     if best is not first:
-        describe_winner(workshop, best, folder)
-    with workshop.stage("batching"):
+        describe_winner(workshop, best)
+    with journal.stage("batching"):
         verdict = batching.confirm(verdict, best.engine, trials, best.judgement.tolerance)
     best.candidate.chosen = True
-    report.verification = _verification(workshop, best)
+    journal.report.verification = _verification(workshop, best)
     settled = {
         "batching": verdict.batching,
         "batching_reason": verdict.reason,
@@ -41,8 +39,8 @@ def build(workshop: Workshop, folder: Path) -> Build:
     info = workshop.info_of(best.design).model_copy(update=settled)
     if best.design.needs_backing:
         info = backing.back(info, best, first.folder, trials)
-    best.folder.rename(folder / ENGINE_FOLDER)
-    return Build(engine=info, report=report, provisional=provisional)
+    best.folder.rename(journal.folder / ENGINE_FOLDER)
+    return Build(engine=info, report=journal.report, provisional=provisional)
 
 
 def _ladder(workshop: Workshop) -> list[Design]:
@@ -75,7 +73,7 @@ def _boldest_that_holds(workshop: Workshop, ladder: list[Design]) -> Proven | No
     for design in ladder[crashes:]:
         if proven := workshop.attempt(design):
             return proven
-    fault = workshop.report.candidates[-1].rejected
+    fault = workshop.journal.report.candidates[-1].rejected
     if crashes >= len(ladder):
         workshop.trials.unverifiable = "the runtime crashed on every attempt to build an engine"
     elif ladder[-1].device == "cuda":
@@ -87,14 +85,13 @@ def _boldest_that_holds(workshop: Workshop, ladder: list[Design]) -> Proven | No
     return None
 
 
-def _unverified(
-    workshop: Workshop, design: Design, verdict: batching.Verdict, folder: Path
-) -> Build:
+def _unverified(workshop: Workshop, design: Design, verdict: batching.Verdict) -> Build:
     """The portable model as it is, and so without the alarms that a design adds."""
-    workshop.report.verification = workshop.trials.verification(error=None)
-    describe_first(workshop, design, workshop.imported.folder, folder)
+    report = workshop.journal.report
+    report.verification = workshop.trials.verification(error=None)
+    describe_first(workshop, design, workshop.imported.folder)
     changes = {"checks_indexes": False, "batching_reason": verdict.reason}
-    return Build(engine=workshop.info_of(design).model_copy(update=changes), report=workshop.report)
+    return Build(engine=workshop.info_of(design).model_copy(update=changes), report=report)
 
 
 def _verification(workshop: Workshop, best: Proven) -> Verification:

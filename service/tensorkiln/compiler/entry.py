@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tensorkiln.compiler.inspection import pictures
 from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Outcome, Task
+from tensorkiln.compiler.journal import Journal
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.documents import Problem
 from tensorkiln.errors import CompileError, CompileLimit
@@ -18,7 +19,8 @@ with suppress(ImportError):
 
 def main(readable: Path, writable: Path, confinement: list[str]) -> None:
     task = Task.model_validate_json((readable / TASK_FILE).read_bytes())
-    compilation = Compilation(task, readable, writable, confinement)
+    journal = Journal(writable, confinement)
+    compilation = Compilation(task, readable, journal)
     try:
         portable, build = compilation.run()
         outcome = Outcome(portable=portable, build=build)
@@ -27,5 +29,5 @@ def main(readable: Path, writable: Path, confinement: list[str]) -> None:
         cause = error if isinstance(error, CompileError) else limit
         pictures.mark_culprits(cause, writable)
         problem = Problem(**cause.document())
-        outcome = Outcome(format=compilation.format, problem=problem, report=compilation.report)
+        outcome = Outcome(format=compilation.format, problem=problem, report=journal.report)
     (writable / OUTCOME_FILE).write_text(outcome.model_dump_json())

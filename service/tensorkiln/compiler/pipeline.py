@@ -1,8 +1,5 @@
 """The stages of a compile, in order."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,43 +8,32 @@ from tensorkiln.compiler.build import build
 from tensorkiln.compiler.convert import convert
 from tensorkiln.compiler.fallback import fall_back
 from tensorkiln.compiler.inspection import pictures, state
+from tensorkiln.compiler.journal import Journal
 from tensorkiln.compiler.trials.cases import Trials
 from tensorkiln.compiler.trials.record import run_trials
 from tensorkiln.compiler.trials.samples import read_arrays, split_samples
 from tensorkiln.compiler.workshop import Workshop
 from tensorkiln.documents import WARMUP_FILE, Build, Options, PartRole, Portable
-from tensorkiln.errors import (
-    DeviceUnavailable,
-    InputsNeeded,
-    InvalidModel,
-    UnsafeModel,
-)
+from tensorkiln.errors import DeviceUnavailable, InputsNeeded, InvalidModel, UnsafeModel
 from tensorkiln.formats import families
 from tensorkiln.formats.detect import detect
 from tensorkiln.formats.onnx import traits, weights
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Original
-from tensorkiln.report import Report, Stage
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.hosted import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
 from tensorkiln.tensors import load_inputs, save_inputs
 
 _ROWS_A_SAMPLE = 8
-_WORK_FOLDER = "work"
 
 
 class Compilation:
-    def __init__(self, task: job.Task, source: Path, folder: Path, confinement: list[str]) -> None:
-        self._task = task
-        self._source = source
-        self._folder = folder
-        self.report = Report(confinement=confinement)
-        self.format: str | None = None
+    def __init__(self, task: job.Task, source: Path, journal: Journal) -> None:
+        self._task, self._source, self._journal = task, source, journal
+        self._folder, self._report, self._stage = journal.folder, journal.report, journal.stage
         self._inspects = "inspect" not in task.crashed
-        self._in_a_stage = False
-        for name in (job.PORTABLE_FOLDER, job.IMPORT_ARTEFACTS, job.BUILD_ARTEFACTS, _WORK_FOLDER):
-            (folder / name).mkdir()
+        self.format: str | None = None
 
     def run(self) -> tuple[Portable, Build]:
         task = self._task
@@ -72,7 +58,7 @@ class Compilation:
             found = detect(self._parts("model"), unpacked, task.limits)
             self.format = found.format
             checkpoint = next(iter(self._parts("checkpoint").values()), None)
-            may_run_programs = task.allow_unconfined or is_complete(self.report.confinement)
+            may_run_programs = task.allow_unconfined or is_complete(self._report.confinement)
             if (found.format != "onnx" or checkpoint) and not may_run_programs:
                 raise UnsafeModel(UNCONFINED)
             families.check_size(found, task.limits)
@@ -82,7 +68,7 @@ class Compilation:
                 pictures.record_source(found, context, self._folder)
                 artefacts = self._folder / job.IMPORT_ARTEFACTS
                 dropped = state.record_state(found, checkpoint, context, artefacts)
-                self.report.training_bytes_dropped = dropped
+                self._report.training_bytes_dropped = dropped
         with self._stage("validate"):
             return families.open_original(found, context), context
 
@@ -112,7 +98,8 @@ class Compilation:
                 "tolerance needs real inputs, since an error measured on noise says little about "
                 "real data; send an .npz of them as the multipart part 'samples'"
             )
-        return Context(options, task.device, task.cores, self._folder / _WORK_FOLDER, samples)
+        (scratch := self._folder / "work").mkdir()
+        return Context(options, task.device, task.cores, scratch, samples)
 
     def _try(self, original: Original, context: Context) -> Trials:
         # A tolerance must hold for each row by itself, as it may be all of a request.
@@ -132,27 +119,27 @@ class Compilation:
             return None, trials
         with self._stage("convert"):
             crashed = "convert" in self._task.crashed
-            return convert(original, trials, context, self.report, crashed=crashed)
+            return convert(original, trials, context, self._report, crashed=crashed)
 
     def _build(self, imported: Imported, trials: Trials) -> Build:
         if self._inspects:
             with self._stage("inspect"):
                 pictures.record_imported(imported, self._folder)
-        workshop = Workshop(self._task, imported, trials, self.report, self._stage)
+        workshop = Workshop(self._task, imported, trials, self._journal)
         tried_in_vain = not trials.cases and "trial" not in self._task.crashed
         takes_any_values = traits.takes_any_values(imported.model, imported.signature)
         if tried_in_vain and workshop.steady and takes_any_values:
             raise InvalidModel(f"the model fails on inputs of its own shapes; {trials.failure}")
-        return build(workshop, self._folder)
+        return build(workshop)
 
     def _fall_back(self, original: Original, trials: Trials, context: Context) -> Build:
         with self._stage("verify"):
             portable = self._folder / job.PORTABLE_FOLDER
-            info = fall_back(original, trials, context, self.report, portable)
+            info = fall_back(original, trials, context, self._report, portable)
         if original.runtime == "tensorflow":
-            self.report.training_bytes_dropped = 0  # It serves the upload whole.
+            self._report.training_bytes_dropped = 0  # It serves the upload whole.
         pictures.record_fallback(original.runtime, self._folder)
-        return Build(engine=info, report=self.report)
+        return Build(engine=info, report=self._report)
 
     def _publish(self, original: Original, imported: Imported | None, trials: Trials) -> Portable:
         folder = self._folder / job.PORTABLE_FOLDER
@@ -173,26 +160,6 @@ class Compilation:
     def _parts(self, role: PartRole) -> dict[str, Path]:
         parts = (part for part in self._task.parts if part.role == role)
         return {part.filename: self._source / part.sha256 for part in parts}
-
-    @contextmanager
-    def _stage(self, name: str) -> Iterator[None]:
-        """Time a block, and leave word of it in case of a crash.
-
-        A stage that is entered again adds to its time. One inside another counts as the outer one.
-        """
-        if self._in_a_stage:
-            yield
-            return
-        stage = next((each for each in self.report.stages if each.name == name), None)
-        if stage is None:
-            self.report.stages.append(stage := Stage(name=name, seconds=0))
-        (self._folder / job.STAGE_FILE).write_text(name)
-        start, self._in_a_stage = time.perf_counter(), True
-        try:
-            yield
-        finally:
-            self._in_a_stage = False
-            stage.seconds = round(stage.seconds + time.perf_counter() - start, 6)
 
 
 def _require_gpu(number: int) -> None:

@@ -2,8 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +10,14 @@ from weakref import finalize
 
 from tensorkiln.compiler.designs import Design
 from tensorkiln.compiler.job import Task
+from tensorkiln.compiler.journal import Journal
 from tensorkiln.compiler.rows import is_steady
 from tensorkiln.compiler.trials.cases import Case, Trials
 from tensorkiln.compiler.trials.judge import Judgement, breakdown, judge, missed_refusal
 from tensorkiln.documents import EngineInfo
 from tensorkiln.formats.onnx import traits
 from tensorkiln.formats.onnx.imported import Imported
-from tensorkiln.report import Candidate, Report
+from tensorkiln.report import Candidate
 from tensorkiln.runtimes import ort
 from tensorkiln.runtimes.engine import Engine
 from tensorkiln.runtimes.loading import load_compiled, prepare
@@ -49,8 +49,7 @@ class Workshop:
     task: Task
     imported: Imported
     trials: Trials
-    report: Report
-    stage: Callable[[str], AbstractContextManager[None]]
+    journal: Journal
 
     @cached_property
     def precision(self) -> str:
@@ -96,7 +95,7 @@ class Workshop:
         folder = Path(tempfile.mkdtemp())
         # The child sees only the GPU that it builds for.
         info = self.info_of(design).model_copy(update={"gpu": None, "parallel": True})
-        with self.stage("optimize"):
+        with self.journal.stage("optimize"):
             design.write(folder)
             engine = load_compiled(info, self.trials.signature, folder, self.task.cores)
         finalize(engine, shutil.rmtree, folder, ignore_errors=True)
@@ -105,7 +104,7 @@ class Workshop:
     def prove(self, built: Built, samples: Sequence[Case]) -> Proven | None:
         candidate = self.enter(built.design)
         try:
-            with self.stage("verify"):
+            with self.journal.stage("verify"):
                 judgement = self._judge(built, samples)
                 candidate.error, candidate.agreement = judgement.error, judgement.agreement
                 candidate.rejected = judgement.fault or self._other_fault(built)
@@ -121,7 +120,7 @@ class Workshop:
         candidate = Candidate(
             name=design.name, runtime=design.runtime, precision=precision, rejected=rejected
         )
-        self.report.candidates.append(candidate)
+        self.journal.report.candidates.append(candidate)
         return candidate
 
     def _judge(self, built: Built, samples: Sequence[Case]) -> Judgement:

@@ -25,8 +25,7 @@ def execution_order(nodes: Sequence[Node], given: Collection[str]) -> list[int]:
     `given` are the tensors that exist before any node runs.
     """
     producers = _producers(nodes, given)
-    sorter: TopologicalSorter[int] = TopologicalSorter()
-    for index, node in enumerate(nodes):
+    for node in nodes:
         for tensor in node.inputs:
             if tensor not in producers and tensor not in given:
                 raise MissingInput(
@@ -34,15 +33,21 @@ def execution_order(nodes: Sequence[Node], given: Collection[str]) -> list[int]:
                     "of any node",
                     [node.name],
                 )
-        sorter.add(index, *(producers[tensor] for tensor in node.inputs if tensor in producers))
     try:
-        sorter.prepare()
+        return stable_order([[producers[t] for t in n.inputs if t in producers] for n in nodes])
     except CycleError as error:
         path = [str(nodes[index]) for index in error.args[1]]
         shown = path if len(path) <= 40 else [*path[:20], "...", *path[-20:]]
         culprits = [nodes[index].name for index in error.args[1]]
         raise GraphCycle(f"the graph has a cycle: {' -> '.join(shown)}", culprits) from None
 
+
+def stable_order(needs: Sequence[Sequence[int]]) -> list[int]:
+    """Each index after those that it needs, and otherwise in order. Raises `CycleError`."""
+    if all(other < index for index, others in enumerate(needs) for other in others):
+        return list(range(len(needs)))
+    sorter = TopologicalSorter(dict(enumerate(needs)))
+    sorter.prepare()
     order: list[int] = []
     ready: list[int] = []
     while sorter.is_active():

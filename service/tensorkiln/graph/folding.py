@@ -93,16 +93,22 @@ def fold(top: Scope, edges: list[Edge], most: int, reveal: Collection[int]) -> l
     nodes: list[Box] = [*nodes_in(top)]
     if len(nodes) <= most:
         return nodes
-    boxes = top.members
-    # The way to what must be seen comes first, and may take as much room again.
-    while wanted := [
-        box
-        for box in boxes
-        if isinstance(box, Scope) and any(node.id in reveal for node in nodes_in(box))
-    ]:
-        if len(boxes) > max(most, 2 * _MOST_MEMBERS):
+    return _filling(_revealing(top.members, most, reveal), edges, most)
+
+
+def _revealing(boxes: list[Box], most: int, reveal: Collection[int]) -> list[Box]:
+    """The way to what must be seen comes first, and may take as much room again."""
+    while len(boxes) <= max(most, 2 * _MOST_MEMBERS):
+        scopes = (box for box in boxes if isinstance(box, Scope))
+        hiding = next((s for s in scopes if any(node.id in reveal for node in nodes_in(s))), None)
+        if hiding is None:
             break
-        boxes = _opened(boxes, wanted[:1])
+        boxes = _opened(boxes, [hiding])
+    return boxes
+
+
+def _filling(boxes: list[Box], edges: list[Edge], most: int) -> list[Box]:
+    """Open the narrowest scopes for as long as there is room."""
     while True:
         before = boxes
         folded = sorted((box for box in boxes if isinstance(box, Scope)), key=_breadth)

@@ -7,10 +7,10 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import CycleError
 from typing import Any, NamedTuple
 
-from tensorkiln.errors import CompileError
-from tensorkiln.graph import checks
+from tensorkiln.graph.checks import stable_order
 from tensorkiln.graph.document import Edge, Graph, Kind, Node
 from tensorkiln.tensors import Shape
 
@@ -138,9 +138,8 @@ class _Assembly:
                 type_ = types.get(tensor, Type())
                 self.graph.edges.append(Edge(origin.id, node.id, slot, tensor, *type_))
             else:
-                node.attributes[f"{tensor}:{slot}" if tensor in node.attributes else tensor] = (
-                    origin
-                )
+                key = f"{tensor}:{slot}" if tensor in node.attributes else tensor
+                node.attributes[key] = origin
 
     def _node(self, name: str, op: str, kind: Kind) -> Node:
         self.graph.nodes.append(node := Node(len(self.graph.nodes), name, op, kind))
@@ -150,12 +149,9 @@ class _Assembly:
 def _in_order(ops: list[Op]) -> list[Op]:
     made = {tensor: index for index, op in enumerate(ops) for tensor in op.outputs if tensor}
     needs = [[made[tensor] for tensor in _reads(op) if tensor in made] for op in ops]
-    if all(other < index for index, others in enumerate(needs) for other in others):
-        return ops
-    nodes = [checks.Node("", "", [*map(str, others)], [str(i)]) for i, others in enumerate(needs)]
     try:
-        return [ops[index] for index in checks.execution_order(nodes, ())]
-    except CompileError:
+        return [ops[index] for index in stable_order(needs)]
+    except CycleError:
         return ops
 
 

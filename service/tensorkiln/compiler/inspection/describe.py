@@ -17,43 +17,43 @@ from tensorkiln.documents import MODEL_FILE
 _REPLAY_BYTES, _REPLAY_NODES = 128 << 20, 5000
 
 
-def describe_first(workshop: Workshop, design: Design, files: Path, job_folder: Path) -> None:
+def describe_first(workshop: Workshop, design: Design, folder: Path) -> None:
     """The plain ONNX Runtime engine, whose run also shows the types in the earlier graphs."""
     if _gave_up(workshop):
         return
-    imported, trials = workshop.imported, workshop.trials
-    model, seen = _watch(workshop, design, files)
-    with workshop.stage("inspect"), pictures.dispensable():
+    imported, trials, journal = workshop.imported, workshop.trials, workshop.journal
+    model, seen = _watch(workshop, design, folder)
+    with journal.stage("inspect"), pictures.dispensable():
         # A rebuild starts from the portable model, and has no picture of the upload.
         in_source = trials.reference == "onnx" and not workshop.task.portable
-        pictures.record_types(imported, seen, job_folder, in_source=in_source)
-        pictures.record_optimized(model, design.provider, seen, job_folder)
+        pictures.record_types(imported, seen, journal.folder, in_source=in_source)
+        pictures.record_optimized(model, design.provider, seen, journal.folder)
         if not trials.unverifiable:
             last = design.optimization.name, model
             steps = itertools.chain(_levels_below(workshop, design), [last])
-            workshop.report.passes += passes.describe(imported.model, steps, design.runtime)
+            journal.report.passes += passes.describe(imported.model, steps, design.runtime)
 
 
-def describe_winner(workshop: Workshop, built: Built, job_folder: Path) -> None:
+def describe_winner(workshop: Workshop, built: Built) -> None:
     """An engine that beat the first takes its place in the graph, the profile and the passes."""
     if _gave_up(workshop):
         return
-    design = built.design
-    workshop.report.profile = None
+    design, journal = built.design, workshop.journal
+    journal.report.profile = None
     with pictures.dispensable():
         if design.runtime == OPENVINO:
             # An optional extra.
             from tensorkiln.compiler.inspection.profiling_openvino import observe
 
-            with workshop.stage("profile"):
+            with journal.stage("profile"):
                 model, seen = observe(built.folder, workshop.info_of(design), workshop.trials)
-                workshop.report.profile = seen.profile
+                journal.report.profile = seen.profile
         else:
             model, seen = _watch(workshop, design, _with_weights_inside(built))
-        with workshop.stage("inspect"):
-            pictures.record_optimized(model, design.provider, seen, job_folder)
+        with journal.stage("inspect"):
+            pictures.record_optimized(model, design.provider, seen, journal.folder)
             step = [(design.name.removeprefix(f"{OPENVINO}, "), model)]
-            workshop.report.passes = passes.describe(workshop.imported.model, step, design.runtime)
+            journal.report.passes = passes.describe(workshop.imported.model, step, design.runtime)
 
 
 def _gave_up(workshop: Workshop) -> bool:
@@ -64,10 +64,10 @@ def _watch(
     workshop: Workshop, design: Design, folder: Path
 ) -> tuple[onnx.ModelProto, profiling.Seen]:
     model, seen = onnx.load(folder / MODEL_FILE, load_external_data=False), profiling.Seen()
-    info = workshop.info_of(design)
-    with workshop.stage("profile"), pictures.dispensable():
+    info, journal = workshop.info_of(design), workshop.journal
+    with journal.stage("profile"), pictures.dispensable():
         seen = profiling.observe(model, folder, info, workshop.task.cores, workshop.trials)
-        workshop.report.profile = seen.profile
+        journal.report.profile = seen.profile
     return model, seen
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorkiln.compiler.trials.cases import Case, Trials
+from tensorkiln.compiler.trials.cases import Case, Trials, common_shape
 from tensorkiln.graph.sketch import Type
 from tensorkiln.tensors import FREE
 
@@ -36,9 +36,8 @@ def agree(sightings: Iterable[tuple[str, Type]], *, trust_sizes: bool) -> dict[s
     """What all sightings of each tensor have in common. Without trust, that is no size."""
     types: dict[str, Type] = {}
     for name, seen in sightings:
-        known, sizes = types.get(name, seen).shape, None
-        if known is not None and seen.shape is not None and len(known) == len(seen.shape):
-            pairs = zip(known, seen.shape, strict=True)
-            sizes = tuple(a if a == b and trust_sizes else FREE for a, b in pairs)
-        types[name] = Type(seen.datatype, sizes)
+        shape = common_shape(types.get(name, seen).shape, seen.shape)
+        if shape and not trust_sizes:
+            shape = (FREE,) * len(shape)
+        types[name] = Type(seen.datatype, shape)
     return types

@@ -7,6 +7,7 @@ values and all sizes, which is what running the model cannot show.
 """
 
 from tensorkiln.compiler.rows.facts import Coupled
-from tensorkiln.compiler.rows.proof import is_steady, prove_independent
+from tensorkiln.compiler.rows.proof import prove_independent
+from tensorkiln.compiler.rows.steady import is_steady
 
 __all__ = ["Coupled", "is_steady", "prove_independent"]

@@ -3,18 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tensorkiln.compiler.rows.facts import ONE, Coupled, Fact, Size, product
+from tensorkiln.compiler.rows.facts import (
+    ONE,
+    Coupled,
+    Fact,
+    Size,
+    broadcast,
+    broadcast_size,
+    product,
+)
 from tensorkiln.compiler.rows.placing import (
     ACROSS,
     Apply,
     avoiding,
-    broadcast,
     placed,
     reshaped,
     row_axis,
     row_span,
 )
-from tensorkiln.compiler.rows.shaping import broadcast_size
 from tensorkiln.compiler.rows.step import Step
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Self
@@ -80,6 +80,22 @@ ROWS = Size(1, (_ROWS,))
 
 def product(sizes: Iterable[Size]) -> Size:
     return reduce(Size.__mul__, sizes, ONE)
+
+
+def broadcast_size(a: Size, b: Size) -> Size:
+    if a == b or ONE in (a, b):
+        return b if a == ONE else a
+    if a.is_clipped(b) or b.is_clipped(a):
+        return b if a.is_clipped(b) else a
+    if a.has_rows or b.has_rows:
+        raise Coupled("lines the rows up with another dimension")
+    return next((size for size in (a, b) if not size.symbols), None) or Size.unknown()
+
+
+def broadcast(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
+    rank = max(map(len, shapes))
+    padded = ([ONE] * (rank - len(shape)) + list(shape) for shape in shapes)
+    return tuple(reduce(broadcast_size, sizes) for sizes in zip(*padded, strict=True))
 
 
 @dataclass(frozen=True)

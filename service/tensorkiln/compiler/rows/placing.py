@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import TypeAlias
 
-from tensorkiln.compiler.rows.facts import ONE, Coupled, Fact, Size
-from tensorkiln.compiler.rows.shaping import broadcast_size
+from tensorkiln.compiler.rows.facts import Coupled, Fact, Size
 from tensorkiln.compiler.rows.step import Step
 
 Apply: TypeAlias = Callable[[Step], list[Fact]]
@@ -45,12 +43,6 @@ def placed(step: Step, *axes: int, rank: int | None = None) -> list[Fact]:
             raise Coupled("pairs each row with every other")
         outputs.append(Fact(fact.element_type, tuple(shape), carrier.outer))
     return outputs
-
-
-def broadcast(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
-    rank = max(map(len, shapes))
-    padded = ([ONE] * (rank - len(shape)) + list(shape) for shape in shapes)
-    return tuple(reduce(broadcast_size, sizes) for sizes in zip(*padded, strict=True))
 
 
 def reshaped(step: Step, shape: Sequence[Size]) -> list[Fact]:

@@ -6,16 +6,13 @@ from dataclasses import replace
 import onnx
 
 from tensorkiln.compiler.rows import numbering, quantized, sizes
-from tensorkiln.compiler.rows.facts import ROWS, Coupled, Fact, Size
+from tensorkiln.compiler.rows.facts import ROWS, Coupled, Fact, Size, broadcast
 from tensorkiln.compiler.rows.moving import sliced_shape
-from tensorkiln.compiler.rows.placing import broadcast
-from tensorkiln.compiler.rows.rules import RULES, Rule
+from tensorkiln.compiler.rows.rules import rule_for
 from tensorkiln.compiler.rows.shaping import SHAPING
 from tensorkiln.compiler.rows.step import Step, constant_fact
 from tensorkiln.formats.onnx import walk
 from tensorkiln.tensors import FREE, Signature
-
-_STEADY_WITHOUT_RULE = ("GatherND", "ScatterElements", "ScatterND")
 
 
 def prove_independent(model: onnx.ModelProto, signature: Signature, *, aligned: bool) -> None:
@@ -41,30 +38,6 @@ def prove_independent(model: onnx.ModelProto, signature: Signature, *, aligned: 
             raise Coupled(f"output {spec.name!r} does not have one row for each row of the inputs")
 
 
-def is_steady(model: onnx.ModelProto, signature: Signature) -> bool:
-    """Whether the shapes of the inputs fix the cost of a run, whatever their values."""
-    if any(spec.datatype == "BYTES" for spec in (*signature.inputs, *signature.outputs)):
-        return False
-    varying = {spec.name for spec in signature.inputs}
-    for node in model.graph.node:
-        if any(walk.subgraphs(node)):
-            return False
-        if node.op_type in ("Shape", "Size") or varying.isdisjoint(node.input):
-            continue
-        if node.op_type in SHAPING:
-            data_inputs: int | None = int(node.op_type != "ConstantOfShape")
-        elif node.op_type in _STEADY_WITHOUT_RULE:
-            data_inputs = None
-        elif rule := _rule_for(node):
-            data_inputs = rule.data_inputs
-        else:
-            return False
-        if data_inputs is not None and not varying.isdisjoint(node.input[data_inputs:]):
-            return False
-        varying.update(filter(None, node.output))
-    return True
-
-
 def _given(graph: onnx.GraphProto, signature: Signature, aligned: bool) -> dict[str, Fact]:
     facts = {weight.name: constant_fact(weight) for weight in graph.initializer}
     for sparse in graph.sparse_initializer:
@@ -79,11 +52,6 @@ def _given(graph: onnx.GraphProto, signature: Signature, aligned: bool) -> dict[
     for value in graph.input:
         facts.setdefault(value.name, Fact(0, None))
     return facts
-
-
-def _rule_for(node: onnx.NodeProto) -> Rule | None:
-    domain = walk.domain_of(node)
-    return RULES.get(f"{domain}:{node.op_type}" if domain else node.op_type)
 
 
 def _follow(step: Step) -> list[Fact]:
@@ -110,10 +78,9 @@ def _outputs(step: Step) -> list[Fact]:
         return _shared(step)
     if node.op_type in SHAPING:
         return [SHAPING[node.op_type](step)]
-    if (rule := _rule_for(node)) is None:
+    if (rule := rule_for(node)) is None:
         raise Coupled("is not known to keep rows apart")
-    steering = node.input[rule.data_inputs :] if rule.data_inputs is not None else []
-    if any(step.facts[name].axis is not None for name in steering if name):
+    if any(step.facts[name].axis is not None for name in rule.steering_inputs(node)):
         raise Coupled("is steered by the rows' values")
     return rule.apply(step)
 

@@ -5,6 +5,8 @@ A rule is asked only when some input has rows. It returns the node's outputs or 
 
 from dataclasses import dataclass
 
+import onnx
+
 from tensorkiln.compiler.rows import computing, moving
 from tensorkiln.compiler.rows.placing import (
     Apply,
@@ -15,13 +17,17 @@ from tensorkiln.compiler.rows.placing import (
     row_axis,
     same_shape,
 )
+from tensorkiln.formats.onnx import walk
 
 
 @dataclass(frozen=True)
 class Rule:
     apply: Apply
     data_inputs: int | None = None
-    """How many leading inputs may depend on a request's values. The rest steer the op."""
+    """How many leading inputs may depend on a request's values. None is all."""
+
+    def steering_inputs(self, node: onnx.NodeProto) -> list[str]:
+        return [] if self.data_inputs is None else [*filter(None, node.input[self.data_inputs :])]
 
 
 def _rules(names: str, apply: Apply, data: int | None) -> dict[str, Rule]:
@@ -124,3 +130,8 @@ RULES: dict[str, Rule] = {
         None,
     ),
 }
+
+
+def rule_for(node: onnx.NodeProto) -> Rule | None:
+    domain = walk.domain_of(node)
+    return RULES.get(f"{domain}:{node.op_type}" if domain else node.op_type)

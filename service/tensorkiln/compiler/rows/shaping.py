@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tensorkiln.compiler.rows.facts import ONE, ROWS, Coupled, Fact, Size, product
+from tensorkiln.compiler.rows.facts import ONE, ROWS, Coupled, Fact, Size, broadcast, product
 from tensorkiln.compiler.rows.step import Step
 
 _REGROUPS = "regroups values across rows"
@@ -68,20 +68,8 @@ def _flatten(step: Step) -> Fact:
 
 
 def _expand(step: Step) -> Fact:
-    data, target = step.inputs[0], _target(step)
-    rank = max(data.rank, len(target))
-    own, wanted = ([ONE] * (rank - len(sizes)) + list(sizes) for sizes in (data.sizes, target))
-    return _shaped(data, list(map(broadcast_size, own, wanted)), data.outer)
-
-
-def broadcast_size(a: Size, b: Size) -> Size:
-    if a == b or ONE in (a, b):
-        return b if a == ONE else a
-    if a.is_clipped(b) or b.is_clipped(a):
-        return b if a.is_clipped(b) else a
-    if a.has_rows or b.has_rows:
-        raise Coupled("lines the rows up with another dimension")
-    return next((size for size in (a, b) if not size.symbols), None) or Size.unknown()
+    data = step.inputs[0]
+    return _shaped(data, broadcast([data.sizes, _target(step)]), data.outer)
 
 
 def _tile(step: Step) -> Fact:

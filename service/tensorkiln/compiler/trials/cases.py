@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from tensorkiln.report import Verification
-from tensorkiln.tensors import Signature, Tensors
+from tensorkiln.tensors import FREE, Shape, Signature, Tensors
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,13 @@ class Trials:
 def copied(inputs: Tensors) -> Tensors:
     """A model may write into its inputs."""
     return {name: array.copy() for name, array in inputs.items()}
+
+
+def common_shape(one: Shape | None, other: Shape | None) -> Shape | None:
+    """The narrowest that admits both."""
+    if one is None or other is None or len(one) != len(other):
+        return None
+    return tuple(a if a == b else FREE for a, b in zip(one, other, strict=True))
 
 
 def shapes_of(inputs: Tensors) -> str:

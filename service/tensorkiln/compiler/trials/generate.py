@@ -43,7 +43,7 @@ class Generator:
     def has_numbers(self) -> bool:
         """Whether some input holds integers that are neither indexes into a table nor a mask."""
         return any(
-            spec.dtype.kind in "iu" and spec.name not in self._table_sizes and not _is_mask(spec)
+            spec.dtype.kind in "iu" and spec.name not in self._table_sizes and not is_mask(spec)
             for spec in self._specs
         )
 
@@ -90,7 +90,7 @@ class Generator:
     def _may_be_mask(self, spec: TensorSpec) -> bool:
         if spec.datatype == "BYTES" or spec.shape == () or self._table_sizes.get(spec.name, 0) > 2:
             return False
-        if spec.datatype in FLOATS and not _is_mask(spec):
+        if spec.datatype in FLOATS and not is_mask(spec):
             return len(self._specs) > 1 and spec.shape is not None and len(spec.shape) == 2
         return True
 
@@ -107,7 +107,7 @@ class Generator:
         elif kind in ("zeros", "ones"):
             values = np.full(shape, kind == "ones")
             # Normalizing a constant image gives nothing but rounding noise, magnified.
-            if spec.datatype in FLOATS and is_data and not _is_mask(spec):
+            if spec.datatype in FLOATS and is_data and not is_mask(spec):
                 values = np.where(random.random(shape) < 0.5, values, random.normal(size=shape))
         elif spec.datatype in FLOATS and kind == "unit":
             values = random.random(shape)
@@ -118,7 +118,7 @@ class Generator:
         elif spec.name in self._table_sizes and kind != "unit":
             most = 2 if spec.datatype == "BOOL" else np.iinfo(spec.dtype).max
             values = random.integers(min(self._table_sizes[spec.name], most), size=shape)
-        elif spec.datatype == "BOOL" or _is_mask(spec) or kind == "unit":
+        elif spec.datatype == "BOOL" or is_mask(spec) or kind == "unit":
             values = self._mask(shape, "holes") if shape else random.integers(2)
         elif kind == "negative" and spec.dtype.kind == "i":
             values = -random.integers(1, 10, size=shape)
@@ -142,5 +142,5 @@ class Generator:
         return right_padded if kind == "right padding" else right_padded[..., ::-1]
 
 
-def _is_mask(spec: TensorSpec) -> bool:
+def is_mask(spec: TensorSpec) -> bool:
     return "mask" in spec.name.lower()

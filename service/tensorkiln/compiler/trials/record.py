@@ -3,15 +3,16 @@
 import math
 import time
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 
-from tensorkiln.compiler.trials.cases import Case, Trials, copied, shapes_of
+from tensorkiln.compiler.trials.cases import Case, Trials, common_shape, copied, shapes_of
 from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.compiler.trials.generate import MASK_KINDS, Generator, Kind, Layout
 from tensorkiln.errors import InferenceFailed, InvalidModel, StatefulModel
 from tensorkiln.formats.original import Original
-from tensorkiln.tensors import DATATYPES, FREE, Shape, Signature, Tensors, TensorSpec
+from tensorkiln.tensors import DATATYPES, Signature, Tensors, TensorSpec
 
 # Rows, the size of other free dimensions, and the kinds of value.
 _PLAN: tuple[tuple[int, int, tuple[Kind, ...]], ...] = (
@@ -34,17 +35,17 @@ _BONUS_SECONDS = 1
 
 
 def run_trials(original: Original, samples: list[Tensors], *, generate: bool) -> Trials:
-    runner = _Runner(original)
-    trials = runner.trials
+    recorder = _Recorder(original)
+    trials = recorder.trials
     if generate:
-        runner.run_generated()
-    runner.run_samples(samples)
+        recorder.run_generated()
+    recorder.run_samples(samples)
     inputs = original.signature.inputs
     if generate and trials.cases:
-        runner.run_overrides()
+        recorder.run_overrides()
         if original.imported is None:
-            runner.run_long()
-            inputs = tuple(map(runner.with_bounds, inputs))
+            recorder.run_long()
+            inputs = tuple(map(recorder.with_bounds, inputs))
 
     if not generate:
         trials.unverifiable = "the model crashed on generated inputs; upload real ones as `samples`"
@@ -61,7 +62,7 @@ def run_trials(original: Original, samples: list[Tensors], *, generate: bool) ->
     return trials
 
 
-class _Runner:
+class _Recorder:
     def __init__(self, original: Original) -> None:
         self._original = original
         self._generator = Generator(original.signature.required, original.hints)
@@ -194,11 +195,7 @@ def _require_same_answer_twice(original: Original, case: Case) -> None:
 
 
 def _as_seen(spec: TensorSpec, cases: list[Case]) -> TensorSpec:
-    shape: Shape | None = spec.shape
-    for seen in (case.outputs[spec.name].shape for case in cases):
-        if shape is None or len(shape) != len(seen):
-            shape = None
-        else:
-            shape = tuple(a if a == b else FREE for a, b in zip(shape, seen, strict=True))
+    seen = (case.outputs[spec.name].shape for case in cases)
+    shape = reduce(common_shape, seen, spec.shape)
     datatype = DATATYPES[cases[0].outputs[spec.name].dtype] if cases else spec.datatype
     return spec.model_copy(update={"shape": shape, "datatype": datatype})

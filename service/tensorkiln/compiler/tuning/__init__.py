@@ -19,7 +19,7 @@ class Tuned(NamedTuple):
 def tune(workshop: Workshop, first: Proven, *, batching: bool) -> Tuned:
     if "tune" in workshop.task.crashed:
         return Tuned(first)
-    with workshop.stage("tune"):
+    with workshop.journal.stage("tune"):
         contest = Contest(workshop, first, batching=batching)
         if workshop.task.options.optimize == "all":
             _CHALLENGES[first.design.device](contest)

@@ -7,17 +7,15 @@ from tensorkiln.compiler.designs import Design
 from tensorkiln.compiler.rewrites import rewritten
 from tensorkiln.compiler.rewrites.fusion import fuse, may_be_transformer
 from tensorkiln.compiler.rewrites.half import to_fp16
+from tensorkiln.compiler.tuning import obstacles
 from tensorkiln.compiler.tuning.contest import Contest
-from tensorkiln.compiler.workshop import Workshop
-
-_NO_GRAPHS = ("BYTES", "BF16")
 
 
 def challenge_on_gpu(contest: Contest) -> None:
     workshop, design = contest.workshop, contest.best.design
     model = workshop.imported.model
     graphs = replace(design, name=f"{design.name}, CUDA graphs", cuda_graphs=True)
-    if obstacle := _obstacle_to_graphs(workshop):
+    if obstacle := obstacles.to_cuda_graphs(workshop):
         workshop.enter(graphs, obstacle)
     elif contest.challenge(graphs):
         design = graphs
@@ -42,16 +40,3 @@ def _lowered(design: Design, precision: str, settings: dict[str, str | int]) -> 
     layout = ", channels last" if "prefer_nhwc" in settings else ""
     name = f"{design.name}{layout}, {precision}"
     return replace(design, name=name, lowered_to=precision, settings=settings)
-
-
-def _obstacle_to_graphs(workshop: Workshop) -> str | None:
-    signature = workshop.trials.signature
-    if not workshop.steady:
-        return "which kernels run, or on what sizes, depends on the inputs' values"
-    for spec in (*signature.inputs, *signature.outputs):
-        if spec.datatype in _NO_GRAPHS:
-            return f"{spec.name!r} is {spec.datatype}"
-    for spec in signature.inputs:
-        if not spec.unused and (spec.optional or spec.shape is None):
-            return f"input {spec.name!r} is optional or of any rank"
-    return None

@@ -35,11 +35,15 @@ class Quantizer:
         if not layers:
             raise Inapplicable("the model has no convolution or matrix product to quantize")
         self._sums = self._residual_sums(layers)
+        self._summed = {name for node in self._sums for name in node.input}
 
         axes = {name: 1 for node in self._sums for name in node.input}
         axes |= {layer.node.input[0]: 1 if layer.is_convolution else -1 for layer in layers}
         self._observed = observe(self._watcher(axes), axes, runs)
         self.layers = [layer for layer in layers if layer.node.input[0] in self._observed]
+        self._layers_reading: dict[str, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            self._layers_reading[layer.node.input[0]].append(layer)
         self._grid = cache(self._find_grid)
         self._weights = cache(self._quantize_weights)
 
@@ -99,8 +103,8 @@ class Quantizer:
         model, _ = self._copy()
         given = {value.name for value in model.graph.input}
         del model.graph.output[:]
-        for name in (*names, self._model.graph.output[0].name):
-            if name not in given and name not in (value.name for value in model.graph.output):
+        for name in dict.fromkeys((*names, self._model.graph.output[0].name)):
+            if name not in given:
                 model.graph.output.add(name=name)
         return OrtEngine(saved(model).parent, "cpu", self._cores)
 
@@ -127,18 +131,16 @@ class Quantizer:
         )
 
     def _find_grid(self, name: str) -> Grid:
-        readers = [layer for layer in self.layers if layer.node.input[0] == name]
+        readers = self._layers_reading[name]
         kinds = {layer.is_convolution for layer in readers}
-        summed = any(name in node.input for node in self._sums)
         smooth = kinds == {False} or (kinds == {True} and not self._strict)
         alike = readers if len(kinds) == 1 else []
-        return best_grid(self._observed[name], alike, smooth=smooth and not summed)
+        return best_grid(self._observed[name], alike, smooth=smooth and name not in self._summed)
 
     def _round(self, name: str, nodes: Nodes) -> str:
         grid = self._grid(name)
         if grid.smoothing is not None:
-            reader = next(layer for layer in self.layers if layer.node.input[0] == name)
-            spatial = (1,) * (len(reader.shape) - 2)
+            spatial = (1,) * (len(self._layers_reading[name][0].shape) - 2)
             name = nodes.op("Mul", name, nodes.constant((1 / grid.smoothing).reshape(-1, *spatial)))
         scale = nodes.constant(grid.step), nodes.constant(grid.zero)
         return nodes.op("DequantizeLinear", nodes.op("QuantizeLinear", name, *scale), *scale)

@@ -78,7 +78,7 @@ class _Search:
             proven = workshop.prove(built, held_out)
             if proven and self._contest.race(proven):
                 return count / len(self._ranking.layers)
-            held_out_error = workshop.report.candidates[-1].error
+            held_out_error = workshop.journal.report.candidates[-1].error
             missed_by = held_out_error / self.tolerance if held_out_error else 2
             aim, most = _HEADROOM * error / max(missed_by, 1), count - 1
         return 0
