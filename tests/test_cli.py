@@ -108,7 +108,8 @@ def test_exit_codes(run):
     assert "absent.onnx: No such file" in run("upload", "absent.onnx", code=1)
     assert "error: --port: " in run("serve", "--port", "many", code=2)
     assert "error: --device: 'tpu'" in run("upload", FAHRENHEIT, "--device", "tpu", code=2)
-    assert "--external-data" in run("upload", "cli-bad.txt", FAHRENHEIT, code=2)
+    assert "the name comes first" in run("upload", "cli-bad.txt", FAHRENHEIT, code=2)
+    assert "any more files" in run("upload", "cli-bad", FAHRENHEIT, "cli-bad.txt", code=2)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         assert "cannot connect" in run(

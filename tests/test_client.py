@@ -21,40 +21,17 @@ import pytest
 from tensorkiln import errors
 from tensorkiln.client import AsyncClient, Client, UploadOptions, documents
 from tensorkiln.documents import Options
+from tests.clients import CLIENTS
+from tests.networks import scale, text
 from tests.stand import Stand
 
 FAHRENHEIT = Path(__file__).parent.parent / "models/fahrenheit.onnxtxt"
 DIGITS = FAHRENHEIT.with_name("digits.onnx")
 _serial = itertools.count()
+DOUBLE = scale(2).SerializeToString()
 
 
-def model(text):
-    return f'<ir_version: 10, opset_import: ["" : 21]> m {text}'.encode()
-
-
-def times(factor):
-    body = f"k = Constant<value_float = {factor}.0>() y = Mul(x, k)"
-    return model(f"(float[N] x) => (float[N] y) {{{body}}}")
-
-
-class Awaiting:
-    """An async client behind blocking calls, so that one test serves for both."""
-
-    def __init__(self, *arguments, **options):
-        self._runner, self._client = asyncio.Runner(), AsyncClient(*arguments, **options)
-
-    def __getattr__(self, name):
-        return lambda *a, **k: self._runner.run(getattr(self._client, name)(*a, **k))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-        self._runner.close()
-
-
-@pytest.fixture(params=[Client, Awaiting])
+@pytest.fixture(params=CLIENTS)
 def client(request, server):
     with request.param(server.url) as own:
         yield own
@@ -109,7 +86,9 @@ def test_every_kind_of_array_comes_back_bit_for_bit(client):
     }
     inputs, outputs = (", ".join(f"{t}[?,?] {side}{t}" for t in arrays) for side in "xy")
     body = " ".join(f"y{t} = Identity(x{t})" for t in arrays)
-    client.upload("client-echo", model(f"({inputs}) => ({outputs}) {{{body}}}"), optimize="none")
+    client.upload(
+        "client-echo", text(f"({inputs}) => ({outputs}) {{{body}}}").encode(), optimize="none"
+    )
     answer = client.infer("client-echo", {f"x{t}": array for t, array in arrays.items()})
     for kind, array in arrays.items():
         native = array.astype(array.dtype.newbyteorder("="))
@@ -122,7 +101,7 @@ def test_every_kind_of_array_comes_back_bit_for_bit(client):
 
 
 def test_text_goes_as_str_or_as_bytes(blocking, name):
-    blocking.upload(name, model("(string[N] x) => (string[N] y) {y = Identity(x)}"))
+    blocking.upload(name, text("(string[N] x) => (string[N] y) {y = Identity(x)}").encode())
     texts = ["é\0x", ""]
     for form in (texts, np.array(texts), np.array([each.encode() for each in texts])):
         assert blocking.infer(name, {"x": form})["y"].tolist() == texts
@@ -153,14 +132,14 @@ def test_errors_are_the_servers_own(client, name):
     ],
 )
 def test_inputs_are_never_quietly_converted(blocking, inputs, words):
-    blocking.upload("client-double", times(2))
+    blocking.upload("client-double", DOUBLE)
     with pytest.raises(errors.InvalidTensor, match=words):
         blocking.infer("client-double", inputs)
 
 
 @pytest.mark.parametrize("odd", ["..", ".", "", "1/..", "?", "#", "../.."])
 def test_an_odd_version_or_alias_deletes_nothing(blocking, odd):
-    blocking.upload("client-double", times(2))
+    blocking.upload("client-double", DOUBLE)
     for delete in (blocking.delete, blocking.delete_alias):
         with pytest.raises(errors.KilnError):
             delete("client-double", odd)
@@ -192,7 +171,7 @@ def test_external_data_is_found_beside_the_file_or_in_its_folder(blocking, serve
 
 
 def test_optimizer_state_arrives_as_arrays(blocking, name):
-    trained = onnx.parser.parse_model(times(3).decode())
+    trained = scale(3)
     moment = onnx.numpy_helper.from_array(np.float32([1, 2]), "Accl1___../a b/w?")
     trained.graph.initializer.append(moment)
     blocking.upload(name, trained.SerializeToString())
@@ -245,7 +224,7 @@ def test_a_file_that_changes_makes_no_version(client, name, tmp_path, new_size):
 
 
 def test_callers_that_share_a_client_get_their_own_answers(blocking, server):
-    blocking.upload("client-double", times(2))
+    blocking.upload("client-double", DOUBLE)
     inputs = [{"x": np.float32([n])} for n in range(200)]
     with ThreadPoolExecutor(8) as pool:
         threaded = list(pool.map(lambda each: blocking.infer("client-double", each), inputs))
@@ -273,8 +252,8 @@ def test_it_works_under_a_prefix(server, name):
         return reply.status_code, dict(reply.headers), reply.content
 
     with Stand(relay) as proxy, Client(f"{proxy.url}/team/kiln/") as own:
-        own.upload(name, times(5))
-        assert own.infer(name, [2])["y"].tolist() == [10]
+        own.upload(name, DOUBLE)
+        assert own.infer(name, [2])["y"].tolist() == [4]
 
 
 def test_importing_it_loads_no_server():

@@ -15,8 +15,8 @@ import pytest
 
 from tensorkiln import errors
 from tensorkiln.client import Client, TimedOut, Unreachable, session, transports
+from tests.clients import CLIENTS
 from tests.stand import Stand
-from tests.test_client import Awaiting
 
 X = {"x": np.float32([1])}
 OUTPUTS = [{"name": "y", "datatype": "FP32", "shape": [1], "data": [2]}]
@@ -34,7 +34,7 @@ def refusal(status, code):
     return status, {"retry-after": "1"}, json.dumps({"error": "no", "code": code}).encode()
 
 
-@pytest.fixture(params=[Client, Awaiting])
+@pytest.fixture(params=CLIENTS)
 def connect(request, monkeypatch):
     monkeypatch.setattr(session, "_LONGEST_PAUSE", 0)
     return request.param

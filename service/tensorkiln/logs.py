@@ -5,15 +5,17 @@ import logging
 import re
 import sys
 import traceback
-from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from tensorkiln.settings import Settings, WorkerSettings
 from tensorkiln.terminal import printable
 
-request_fields: ContextVar[Mapping[str, object] | None] = ContextVar("request", default=None)
-"""Added to every line that is logged on behalf of a request."""
+request_fields: ContextVar[dict[str, object] | None] = ContextVar("request", default=None)
+"""Added to every line that is logged on behalf of a request.
+
+The field `inference` is not shown: it marks a request whose tensors an error might quote.
+"""
 
 _HIDDEN = "***"
 _SECRETS = (
@@ -56,10 +58,10 @@ class _Formatter(logging.Formatter):
             name: without_secrets(value) if isinstance(value, str) else value
             for name, value in (request_fields.get() or {}).items()
         }
+        has_tensors = fields.pop("inference", False)
         message, cause = without_secrets(record.getMessage()), ""
         if record.exc_info and (error := record.exc_info[1]):
-            cause = without_secrets(_describe(error, quoting=not fields.get("inference")))
-        fields.pop("inference", None)
+            cause = without_secrets(_stack_of(error) if has_tensors else _traceback_of(error))
         if self._as_json:
             about = {"level": record.levelname.lower(), "logger": record.name}
             line = {"time": time, **about, "pid": record.process, **fields, "message": message}
@@ -68,9 +70,11 @@ class _Formatter(logging.Formatter):
         return "\n    ".join(map(printable, [" ".join(words), *cause.splitlines()]))
 
 
-def _describe(error: BaseException, *, quoting: bool) -> str:
-    """The traceback. An error's own words may quote the tensor that caused it."""
-    if quoting:
-        return "".join(traceback.format_exception(error))
+def _traceback_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def _stack_of(error: BaseException) -> str:
+    """The traceback without the error's own words."""
     frames = traceback.format_tb(error.__traceback__)
     return "".join(["Traceback (most recent call last):\n", *frames, type(error).__qualname__])

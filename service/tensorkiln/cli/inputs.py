@@ -59,20 +59,19 @@ def _is_file(text: str) -> bool:
 
 
 def _read_value(text: str) -> Any:
-    path = text.removeprefix("@")
-    try:
-        # A file named 5 must not stand in for the number.
-        return _from_json(text, "the argument")
-    except InvalidRequest:
-        if text != "-" and not _is_file(path):
-            if text.startswith(("{", "[")):
-                raise
-            raise InvalidRequest(
-                f'{text[:80]!r} is neither a file nor JSON; text goes in quotes, as in ["hello"]'
-            ) from None
     if text == "-":
         return _from_file(sys.stdin.buffer.read(), "standard input")
-    return _from_file(Path(path).read_bytes(), path)
+    try:
+        # First, since a file named 5 must not stand in for the number.
+        return _from_json(text, "the argument")
+    except InvalidRequest:
+        if _is_file(path := text.removeprefix("@")):
+            return _from_file(Path(path).read_bytes(), path)
+        if text.startswith(("{", "[")):
+            raise
+    raise InvalidRequest(
+        f'{text[:80]!r} is neither a file nor JSON; text goes in quotes, as in ["hello"]'
+    )
 
 
 def _from_file(content: bytes, source: str) -> Any:

@@ -1,5 +1,5 @@
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
 from tensorkiln.cli import UsageError
@@ -14,6 +14,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("name", nargs="?", metavar="NAME", help="the model (default: the name of PATH)")
     add("path", metavar="PATH", help="a file or a folder")
+    add("surplus", nargs="*", help=SUPPRESS)
     add(
         "--external-data",
         action="append",
@@ -28,11 +29,11 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    if flags.surplus:
+        raise UsageError("give one file or folder, and any more files with --external-data")
+    if flags.name and Path(flags.name).is_file() and Path(flags.name).suffix:
+        raise UsageError(f"{flags.name!r} is a file: the name comes first, and then one path")
     name = _name_of(Path(flags.path)) if flags.name is None else flags.name
-    if flags.name and Path(name).is_file() and Path(name).suffix:
-        raise UsageError(
-            f"{name!r} is a file: give a name and one path, and any more with --external-data"
-        )
     options = read_fields(flags, Options)
     with connect(flags) as client:
         status = client.upload(
