@@ -16,6 +16,8 @@ from tensorkiln.tensors import DTYPES, FREE
 # Shape inference reads the values of small tensors only.
 _SMALL = 64
 _LONG_VECTOR = 1 << 18
+# Inference copies the types of all tensors around a body, for each body.
+_MOST_TYPE_COPIES = 10_000_000
 
 
 def sketch_source(found: Found, context: Context) -> Sketch:
@@ -72,6 +74,9 @@ def _light(tensor: onnx.TensorProto) -> onnx.TensorProto:
 def _infer_types(model: onnx.ModelProto) -> None:
     """ONNX's inference can crash on a malformed node, so it gets none, nor any that follow one."""
     graph = model.graph
+    bodies = len(walk.all_graphs(model)) - 1
+    if bodies * (len(graph.node) + len(graph.initializer)) > _MOST_TYPE_COPIES:
+        return
     known = walk.given_names(graph) | {value.name for value in graph.value_info}
     opsets = walk.opsets_of(model)
     functions = {(function.domain, function.name) for function in model.functions}
