@@ -1,14 +1,17 @@
 """An upload past a limit gets a quick refusal that names the flag, however it is built."""
 
+import bz2
 import gzip
 import io
+import struct
 import tarfile
+import zipfile
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.networks import model, scale, text, zipped
+from tests.networks import floats, model, scale, text, zipped
 from tests.server import Server
 
 MIB = 1 << 20
@@ -75,6 +78,54 @@ def empty(count, content=b""):
     return dict.fromkeys(map(str, range(count)), content)
 
 
+def ir_chain(count):
+    nodes = "".join(f"  %{i + 1} : Tensor = aten::neg(%{i})\n" for i in range(count))
+    return f"graph(%0 : Tensor):\n{nodes}  return (%{count})"
+
+
+def with_index_repeated(times):
+    """A zip that says it has one entry."""
+    archive = zipped({"a": b""})
+    start = archive.index(b"PK\x01\x02")
+    index, end = archive[start:-22] * times, bytearray(archive[-22:])
+    struct.pack_into("<I", end, 12, len(index))
+    return archive[:start] + index + end
+
+
+def with_stated(archive, *, size=None, packed_size=None):
+    """A zip whose last entry lies."""
+    edited = bytearray(archive)
+    for offset, value in ((20, packed_size), (24, size)):
+        if value is not None:
+            struct.pack_into("<I", edited, archive.rindex(b"PK\x01\x02") + offset, value)
+    return bytes(edited)
+
+
+def endless_bzip2():
+    """A zip entry of one byte, it says, whose blocks are 45 MB of zeros each."""
+    bits = "".join(f"{byte:08b}" for byte in bz2.compress(bytes(45_000_000)))
+    block = bits[32 : bits.index(f"{0x177245385090:048b}")]
+    stream = b"BZh9" + int(block * 400, 2).to_bytes(len(block) * 50)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("zeros", stream)
+        archive.infolist()[0].compress_type = zipfile.ZIP_BZIP2
+    return with_stated(buffer.getvalue(), size=1)
+
+
+def nested(depth):
+    archive = zipped(with_model({}))
+    for level in range(depth):
+        archive = (zipped if level % 2 else tarred)({"inner": archive})
+    return archive
+
+
+def pax_chain(count):
+    header = tarfile.TarInfo("header")
+    header.type, header.size = tarfile.XHDTYPE, MIB // 2
+    return gzip.compress(header.tobuf() + bytes(header.size)) * count
+
+
 TORCHSCRIPT = {"m/constants.pkl": b"", "m/code/m.py": b""}
 PAST = {
     "zip entries": (lambda: zipped(with_model(empty(20))), "--max-files"),
@@ -84,6 +135,12 @@ PAST = {
     "tar size": (lambda: tarred(with_model({"zeros": bytes(MIB)})), "--max-unpacked"),
     "tar headers": (lambda: tarred(empty(9), comment="x" * (MIB // 8)), "--max-unpacked"),
     "TorchScript size": (lambda: zipped(TORCHSCRIPT | {"m/data/0": bytes(2 * MIB)}), "--max-unp"),
+    "TorchScript in a zip": (
+        lambda: zipped({"m.pt": zipped(TORCHSCRIPT | {"m/data/0": bytes(2 * MIB)})}),
+        "--max-unpacked",
+    ),
+    "zip index": (lambda: with_index_repeated(2_000_000), "--max-files"),
+    "IR nodes": (lambda: ir_chain(101), "--max-nodes"),
     "nodes": (lambda: chain(101), "--max-nodes"),
     "nodes by calls": (lambda: calls(depth=6, width=50), "--max-nodes"),
     "GraphDef nodes": (lambda: graph_def(101), "--max-nodes"),
@@ -94,11 +151,43 @@ PAST = {
 
 @pytest.mark.parametrize("case", PAST)
 def test_past_a_limit(server, case):
-    if "GraphDef" in case:
-        pytest.importorskip("tensorflow")
+    if framework := {"GraphDef nodes": "tensorflow", "IR nodes": "torch"}.get(case):
+        pytest.importorskip(framework)
     make, flag = PAST[case]
     code, message = server.refusal(make())
     assert (code, flag in message) == ("compile_limit", True), message
+
+
+FIRST, NOTHING = gzip.compress(tarfile.TarInfo("first").tobuf()), gzip.compress(b"")
+HOSTILE = {
+    "empty gzip streams": (lambda: NOTHING * 1_000_000, "tiny gzip streams"),
+    "tiny gzip streams": (lambda: FIRST + gzip.compress(b"\0") * 1_000_000, "tiny gzip streams"),
+    "padded gzip": (lambda: NOTHING + bytes(64 * MIB), "not a whole tar archive"),
+    "padded tar": (lambda: FIRST + gzip.compress(bytes(MIB)) * 20_000, "padding"),
+    "chained tar headers": (lambda: pax_chain(5000), "a header of"),
+    "wrong checksum": (
+        lambda: tarred(with_model({"w": floats(9999).tobytes()}))[:-8] + bytes(8),
+        "incorrect data check",
+    ),
+    "nested archives": (lambda: nested(200), "an archive within the upload"),
+    "understated size": (lambda: with_stated(zipped({"a": bytes(8 * MIB)}), size=1), "CRC"),
+    "understated bzip2": (endless_bzip2, "CRC"),
+    "overstated packed size": (lambda: with_stated(zipped({"a": b""}), packed_size=MIB), "overlap"),
+}
+
+
+@pytest.mark.parametrize("case", HOSTILE)
+def test_an_archive_made_to_waste_time_or_memory(server, case):
+    make, cause = HOSTILE[case]
+    code, message = server.refusal(make())
+    assert (code in ("invalid_model", "unknown_format"), cause in message) == (True, True), message
+
+
+def test_a_tar_from_a_parallel_compressor_padded_for_tape(server):
+    tar = gzip.decompress(tarred(with_model({"._litter": bytes(99_999), "notes": b"notes"})))
+    blocks = (gzip.compress(tar[start : start + 1000]) for start in range(0, len(tar), 1000))
+    served = server.serve(b"".join(blocks) + bytes(10240))
+    assert served.infer({"x": np.float32([3])})["y"] == 6
 
 
 def test_at_the_limits(server):

@@ -9,7 +9,7 @@ from tensorkiln.errors import CompileError
 from tensorkiln.formats import strangers
 from tensorkiln.formats.families import FAMILIES
 from tensorkiln.formats.original import Found
-from tensorkiln.formats.unpack import Upload, refuse_oversized_zip, unpack
+from tensorkiln.formats.unpack import Upload, refuse_oversized_zips, unpack
 
 _RECOGNIZERS = [
     importlib.import_module(f"tensorkiln.formats.{family}.recognize") for family in FAMILIES
@@ -20,13 +20,13 @@ def detect(parts: Upload, folder: Path, limits: UploadLimits) -> Found:
     def views() -> Iterator[Upload]:
         # Some formats are archives themselves, and are not to be unpacked.
         if len(parts) == 1:
-            refuse_oversized_zip(next(iter(parts.values())), limits)
             yield parts
         if (files := unpack(parts, folder, limits)) is not parts:
             yield files
 
     failure = None
     for upload in views():
+        refuse_oversized_zips(upload, limits)
         for recognizer in _RECOGNIZERS:
             try:
                 found: Found | None = recognizer.recognize(upload)

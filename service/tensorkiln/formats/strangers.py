@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from tensorkiln.errors import UnknownFormat, listing
+from tensorkiln.formats.archives import GZIP, TAR, ZIP, holds_tar
 from tensorkiln.formats.unpack import Upload, head_of
 
 _EXPORT = "save the whole model as ONNX, TorchScript, .pt2, SavedModel or .keras and upload that"
@@ -45,6 +46,11 @@ def refusal(upload: Upload) -> UnknownFormat:
         if member in members:
             return UnknownFormat(f"the upload is {what}")
     for name, path in upload.items():
+        if _is_archive(path):
+            return UnknownFormat(
+                f"{name!r} is an archive within the upload, and only a lone, outermost one is "
+                "unpacked; upload it by itself"
+            )
         if found := identify(path):
             return UnknownFormat(f"{repr(name) if len(upload) > 1 else 'the upload'} is {found}")
     if len(upload) != 1:
@@ -55,3 +61,8 @@ def refusal(upload: Upload) -> UnknownFormat:
         "If it is a bare weights file (external data), send it together with its graph, as a "
         "second 'model' part or in one archive"
     )
+
+
+def _is_archive(path: Path) -> bool:
+    head = head_of(path)
+    return bool(re.match(ZIP + b"|" + TAR, head) or (re.match(GZIP, head) and holds_tar(path)))

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.errors import InvalidModel, listing
-from tensorkiln.formats.unpack import DAMAGE
+from tensorkiln.formats.archives import DAMAGE
 from tensorkiln.tensors import (
     FLOATS,
     FREE,

@@ -2,13 +2,15 @@
 
 import re
 import zipfile
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from tensorkiln.errors import CompileError, UnknownFormat, UnsafeModel
 from tensorkiln.formats import refusals
+from tensorkiln.formats.archives import DAMAGE, ZIP, zip_pieces
 from tensorkiln.formats.original import Found
-from tensorkiln.formats.unpack import DAMAGE, Upload, head_of
+from tensorkiln.formats.unpack import Upload, head_of
 
 Kind: TypeAlias = Literal["script", "ir", "program", "weights", "module", "compiled"]
 
@@ -45,7 +47,7 @@ def kind_of(path: Path) -> Kind | None:
     if _BARE_PICKLE.match(head):
         with path.open("rb") as file:
             return _pickled(file.read(_PICKLE_HEAD))
-    if not head.startswith(b"PK"):
+    if not re.match(ZIP, head):
         return None
     try:
         with zipfile.ZipFile(path) as archive:
@@ -81,8 +83,8 @@ def _archived(archive: zipfile.ZipFile) -> Kind | None:
     ):
         return "script"
     if "data.pkl" in members:
-        with archive.open(members["data.pkl"]) as file:
-            return _pickled(file.read(_PICKLE_HEAD))
+        pieces = zip_pieces(archive, members["data.pkl"])
+        return _pickled(bytes(islice(chain.from_iterable(pieces), _PICKLE_HEAD)))
     return None
 
 

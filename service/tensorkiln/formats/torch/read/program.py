@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import re
-import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -15,6 +14,7 @@ from unittest.mock import patch
 import torch
 
 from tensorkiln.errors import UnsafeModel
+from tensorkiln.formats.archives import zip_pieces
 
 _OWN_CONTAINERS = ("builtins.", "collections.OrderedDict", "torch.")
 # Sizes are sympy expressions, which the loader evaluates as Python.
@@ -58,7 +58,7 @@ def _rewrite(path: Path, file: Any) -> bool:
                 elif "sample_inputs/" in name and source.getinfo(name).file_size:
                     torch.save(torch.load(io.BytesIO(old.read()), map_location="cpu"), new)
                 else:
-                    shutil.copyfileobj(old, new, 1 << 20)
+                    new.writelines(zip_pieces(source, name))
         return any(name.endswith("archive_format") for name in source.namelist())
 
 
