@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks.rivals import install
-from tests.data import needs_data
+from tests.data import CORPUS, needs_data
 from tests.networks import mlp, scale
 from tests.rpc import grpc_address
-from tests.test_tfserving import curl, upload_from_corpus
+from tests.tensorflow_models import zipped
 
 
 def test_kserves_clients(server):
@@ -43,10 +43,11 @@ def test_perf_analyzer(server, way):
 
 @needs_data
 def test_the_call_of_tensorflow_servings_docker_guide_and_the_other_signatures(server):
-    upload_from_corpus(server, "half_plus_two_cpu")
+    folder = CORPUS / "tf-serving/servables/tensorflow/testdata/saved_model_half_plus_two_cpu"
+    server.serve(zipped(folder), "half_plus_two_cpu")
 
     def ask(verb, **body):
-        return curl(server, f"half_plus_two_cpu:{verb}", json.dumps(body)).json()
+        return server.http.post(f"/v1/models/half_plus_two_cpu:{verb}", json=body).json()
 
     assert ask("predict", instances=[1.0, 2.0, 5.0]) == {"predictions": [2.5, 3.0, 4.5]}
     assert ask("predict", instances=[[2]], signature_name="regress_x2_to_y3") == {

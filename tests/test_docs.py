@@ -1,5 +1,6 @@
-"""The manual: its examples run as pasted, and its links lead somewhere."""
+"""The manual: its examples run as pasted, its make targets start, and its links lead somewhere."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -38,6 +39,15 @@ def test_the_examples_run(server, page, tmp_path):
         command = ["sh", "-ec", SHELL + code] if kind == "sh" else [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, code + done.stdout + done.stderr
+
+
+def test_the_checks_that_only_make_runs_can_be_imported():
+    makefile = (ROOT / "Makefile").read_text()
+    modules = re.findall(r"-m (tests\.\w+)", makefile)
+    modules += [path.replace("/", ".") for path in re.findall(r"(tests/\S+)\.py", makefile)]
+    assert "tests.check_clients" in modules
+    for module in modules:
+        importlib.import_module(module)
 
 
 def anchors_of(page):
