@@ -1,15 +1,18 @@
 """The choice of an engine on the CPU. Which one is quickest is the benchmarks' business."""
 
 from importlib.util import find_spec
+from types import SimpleNamespace as Bag
 
 import numpy as np
 import onnx
 import pytest
 
 from tensorkiln.compiler.designs import ALL, OPENVINO, Design
+from tensorkiln.compiler.tuning import obstacles
 from tensorkiln.compiler.tuning.int8.quantizer import Quantizer
 from tensorkiln.compiler.tuning.int8.ranking import rank
 from tensorkiln.compiler.tuning.timing import Timing
+from tensorkiln.compiler.workshop import Workshop
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.backed import Backed
 from tensorkiln.runtimes.loading import load_compiled
@@ -95,6 +98,22 @@ def test_a_tolerance_needs_samples_and_a_free_hand(server):
     for options in ({"tolerance": 0}, {"tolerance": "nan"}, {"tolerance": 0.1, "optimize": "none"}):
         response = server.upload(mlp(), **options)
         assert response.status_code == 400 and "tolerance" in response.json()["error"]
+
+
+@needs_openvino
+@pytest.mark.parametrize(
+    ("body", "suits"),
+    [
+        ("n = Shape(x) i = Cast<to = 7>(n) f = Cast<to = 1>(i) y = Mul(x, f)", True),
+        ("n = Neg(x) i = Cast<to = 7>(n) y = Cast<to = 1>(i)", False),
+        ("n = Neg(x) y = Mod<fmod = 1>(n, x)", False),
+        ("d = Cast<to = 11>(x) y = Cast<to = 1>(d)", False),
+    ],
+)
+def test_openvino_is_left_out_where_32_bits_would_not_do(body, suits):
+    proto = model(f"(float[N] x) => (float[N] y) {{ {body} }}")
+    workshop = Workshop(None, Bag(model=proto, signature=taking()), Bag(signature=taking()), None)
+    assert (obstacles.to_openvino(workshop) is None) == suits
 
 
 def test_an_empty_request_to_a_recurrent_model_is_refused_before_the_runtime_aborts(server):

@@ -66,17 +66,13 @@ def _declare(model: onnx.ModelProto, signature: Signature) -> None:
             element = declared.tensor_type.elem_type
             declared.CopyFrom(onnx.helper.make_tensor_type_proto(element, sizes))
     for loop in (node for node in walk.all_nodes(model) if node.op_type == "Loop"):
-        for position, value in enumerate(walk.attribute(loop, "body").input):
-            # The runtime insists on a shape for the counter and the condition.
-            if position < 2:
-                value.type.tensor_type.shape.SetInParent()
-            elif value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
-    bodies = [body for node in walk.all_nodes(model) for body in walk.subgraphs(node)]
-    for graph in (model.graph, *bodies):
-        for value in graph.output:
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
+        ends = walk.attribute(loop, "body").input
+        # The runtime insists on a shape for the counter and the condition.
+        for value in ends[:2]:
+            value.type.tensor_type.shape.SetInParent()
+        walk.forget_shapes(ends[2:])
+    for graph in walk.all_graphs(model):
+        walk.forget_shapes(graph.output)
 
 
 def _served_signature(original: Signature, converted: Signature) -> Signature:

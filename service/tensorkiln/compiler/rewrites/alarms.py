@@ -3,6 +3,7 @@
 ONNX Runtime on a CPU fails on such an index. CUDA and OpenVINO read zeros, or worse, and go on.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -22,27 +23,32 @@ def with_alarms(source: Path) -> Path:
     model = onnx.load(source, load_external_data=False)
     modern = walk.opsets_of(model).get("", 0) >= _COMPARES_INTEGERS
     element = onnx.TensorProto.INT64 if modern else onnx.TensorProto.FLOAT
-    _rewrite(model.graph, "alarm", element, None)
+    _rewrite(model.graph, "alarm", element, ())
     target = source.with_suffix(".alarms.onnx")
     target.write_bytes(model.SerializeToString())
     return target
 
 
-def _rewrite(graph: onnx.GraphProto, prefix: str, element: int, outer: set[str] | None) -> None:
-    """`outer` is what depends on the inputs, around the body of a control-flow op."""
+def _rewrite(graph: onnx.GraphProto, prefix: str, element: int, outer: Sequence[set[str]]) -> None:
+    """`outer` holds, for each graph around a body, the tensors that depend on its inputs."""
     nodes = Nodes(graph, prefix)
-    varying = {value.name for value in graph.input} | (outer or set())
+    varying = {value.name for value in graph.input}
+    scopes = (*outer, varying)
+
+    def varies(name: str) -> bool:
+        return any(name in scope for scope in scopes)
+
     for node in graph.node:
         for body in walk.subgraphs(node):
-            _rewrite(body, nodes.name(), element, varying)
+            _rewrite(body, nodes.name(), element, scopes)
         is_lookup = node.op_type in (*_ALONG_AN_AXIS, *_BY_COORDINATES) and not walk.domain_of(node)
-        if is_lookup and node.input[1] in varying:
+        if is_lookup and varies(node.input[1]):
             alarm = _watch(node, nodes, element)
-            if outer is None:
+            if not outer:
                 graph.output.add(name=alarm).type.tensor_type.elem_type = onnx.TensorProto.BOOL
             else:
                 node.input[1] = _failing_on(alarm, node.input[1], nodes)
-        if varying.intersection(walk.reads(node)):
+        if any(map(varies, walk.reads(node))):
             varying.update(node.output)
         nodes.keep(node)
     walk.keep_only(graph.node, nodes.take())

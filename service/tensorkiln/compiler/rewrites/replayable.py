@@ -25,8 +25,7 @@ def make_replayable(folder: Path) -> None:
         if node.op_type in ("MemcpyFromHost", "MemcpyToHost"):
             node.op_type = "Identity"
     del graph.value_info[:]
-    for value in graph.output:
-        value.type.tensor_type.ClearField("shape")
+    walk.forget_shapes(graph.output)
     for value in graph.input:
         for axis, size in enumerate(value.type.tensor_type.shape.dim):
             if not size.HasField("dim_value"):

@@ -58,21 +58,16 @@ def _is_huge(model: onnx.ModelProto) -> bool:
 
 def _has_wide_integers(model: onnx.ModelProto) -> bool:
     """Those that floats are cast to, as timestamps are, and those that are hashed."""
-    kind = onnx.TensorProto
-    varying = {value.name for value in model.graph.input}
-    floats = {v.name for v in model.graph.input if v.type.tensor_type.elem_type == kind.FLOAT}
-    for node in model.graph.node:
-        if node.op_type in ("Shape", "Size"):
-            continue
-        widens = walk.attribute(node, "to") in (kind.INT64, kind.UINT64)
-        if (widens and node.input[0] in floats) or (
-            node.op_type == "Mod" and node.input[0] in varying
-        ):
-            return True
-        for names in (varying, floats):
-            if names.intersection(node.input):
-                names.update(node.output)
-    return False
+    kind, inputs = onnx.TensorProto, model.graph.input
+    nodes = [node for node in model.graph.node if node.op_type not in ("Shape", "Size")]
+    varying = walk.derived_from(nodes, (value.name for value in inputs))
+    float_inputs = (v.name for v in inputs if v.type.tensor_type.elem_type == kind.FLOAT)
+    floats = walk.derived_from(nodes, float_inputs)
+    return any(
+        (walk.attribute(node, "to") in (kind.INT64, kind.UINT64) and node.input[0] in floats)
+        or (node.op_type == "Mod" and node.input[0] in varying)
+        for node in nodes
+    )
 
 
 def _has_doubles(model: onnx.ModelProto) -> bool:
