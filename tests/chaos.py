@@ -19,6 +19,7 @@ import httpx
 import numpy as np
 import psutil
 
+from tensorkiln.compiler.job import ENTRY
 from tests.networks import model
 from tests.server import Served, Server, wait_for
 
@@ -133,8 +134,7 @@ class Chaos:
             zygote = next(
                 each
                 for each in self.server.family()
-                if "tensorkiln.sandbox.zygote" in each.cmdline()
-                and each.parent().ppid() == self.server.process.pid
+                if ENTRY in each.cmdline() and each.parent().ppid() == self.server.process.pid
             )
             return {"api": self.server.api_process(), "worker": zygote.parent(), "zygote": zygote}
         return None

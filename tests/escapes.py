@@ -87,6 +87,11 @@ def tell_priority(*_):
     Path("nice").write_text(str(os.nice(0)))
 
 
+def linger(*_):
+    Path(f"{os.getpid()}.pid").write_text("")
+    time.sleep(60)
+
+
 def hoard_shared_memory(*_):
     memory = mmap.mmap(-1, 400 << 20)
     for _ in range(400):

@@ -99,12 +99,13 @@ class Server(Command):
         )
 
     def confined_children(self):
-        """Those that run models. Each is a fork of a nursery, whose command line it keeps."""
+        """Those that run models. Each is a fork of a zygote, whose command line it keeps."""
         found = []
         for member in self.family():
             with suppress(psutil.NoSuchProcess):
                 if all(
-                    "tensorkiln.sandbox.nursery" in p.cmdline() for p in (member, member.parent())
+                    "tensorkiln.runtimes.hosted:serve" in p.cmdline()
+                    for p in (member, member.parent())
                 ):
                     found.append(member)
         return found

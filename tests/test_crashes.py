@@ -160,7 +160,7 @@ def test_a_lost_device_restarts_the_process(start, tmp_path):
     assert engine_of(server, served)["confined_until"]
     assert served.infer(ONE)["y"] == [2]
 
-    # Nor does the nursery, or a child of its, outlive a supervisor that is killed.
+    # Nor does the zygote, or a child of its, outlive a supervisor that is killed.
     family = server.family()
     assert set(server.confined_children()) & set(family)
     server.process.kill()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,8 +16,9 @@ import psutil
 import pytest
 
 from tensorkiln import machine
-from tensorkiln.sandbox import launcher
+from tensorkiln.sandbox import launcher, zygote
 from tensorkiln.sandbox.child import Order
+from tests.chaos import is_gone
 from tests.server import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
@@ -24,15 +26,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement nee
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setitem(launcher._FIXED, "PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setitem(zygote._FIXED, "PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("TENSORKILN_ADMIN_KEY", "hush")
     for folder in ("in", "out"):
         (tmp_path / folder).mkdir()
 
     def run_entry(name, gpu=False, cancelled=None, memory=200 << 20, nice=0):
         sandbox = stack.enter_context(closing(launcher.Sandbox(f"escapes:{name}", nice)))
-        order = Order(str(tmp_path / "in"), str(tmp_path / "out"), 60, memory, gpu)
-        return sandbox.run(order, cancelled or threading.Event())
+        order = Order(str(tmp_path / "in"), str(tmp_path / "out"), memory, gpu)
+        return sandbox.run(order, 60, cancelled)
 
     with ExitStack() as stack:
         yield run_entry
@@ -76,14 +78,14 @@ def test_a_framework_is_preloaded_under_the_same_confinement_and_given_back(
     run, assert_confined, tmp_path, monkeypatch
 ):
     def zygotes():
-        return [each for each in psutil.Process().children() if each.cmdline()[-1:] == ["torch"]]
+        return [each for each in psutil.Process().children() if "torch" in each.cmdline()]
 
     monkeypatch.setattr(launcher, "_IDLE_SECONDS", 0.5)
     assert_confined(run("attempt_all_with_torch", memory=1 << 30))
     assert (tmp_path / "out/preloaded").exists()
     assert not (tmp_path / "out/left over").exists()
-    [zygote] = zygotes()
-    wait_for(lambda: not zygote.is_running())
+    [with_torch] = zygotes()
+    wait_for(lambda: not with_torch.is_running())
 
 
 def test_the_child_gives_way_within_its_session_and_between_sessions(run, tmp_path):
@@ -100,8 +102,25 @@ def test_shared_memory_counts_against_the_limit(run):
 def test_a_cancelled_run_is_abandoned(run):
     cancelled = threading.Event()
     cancelled.set()
-    with pytest.raises(launcher.Abandoned):
+    with pytest.raises(zygote.Abandoned):
         run("hoard_shared_memory", cancelled=cancelled)
+
+
+def test_a_child_holds_nothing_of_its_siblings_and_ends_without_its_zygote(run, tmp_path):
+    order = Order(str(tmp_path / "in"), str(tmp_path / "out"), 200 << 20, gpu=False)
+    with closing(zygote.Zygote("escapes:linger")) as parent:
+        first, second, third = (parent.fork(order, []) for _ in range(3))
+        one, two, three = (psutil.Process(each.pid) for each in (first, second, third))
+        wait_for(lambda: len(list((tmp_path / "out").glob("*.pid"))) == 3)
+        assert one.num_fds() == three.num_fds()
+        assert first.end() == -signal.SIGKILL
+        second.kill()
+        wait_for(lambda: not two.is_running())
+        three.parent().kill()
+        wait_for(lambda: is_gone(three))
+        with pytest.raises(zygote.Abandoned):
+            third.end()
+        assert parent.fork(order, []).end() == -signal.SIGKILL
 
 
 @pytest.mark.parametrize(

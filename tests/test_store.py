@@ -24,11 +24,12 @@ from tensorkiln.store.blobs import Damaged, cached, names_of
 from tensorkiln.store.blobs.bucket import Bucket
 from tensorkiln.store.jobs import Claimant
 from tensorkiln.store.migrate import FORMAT, migrate
+from tensorkiln.store.outcomes import Failure
 from tensorkiln.tensors import Signature
 from tests.stores import let_pass, upload
 
 HERE = Claimant("here")
-NO = Problem(error="no", code="invalid_model")
+NO = Failure(Problem(error="no", code="invalid_model"))
 shared_only = pytest.mark.parametrize("site", ["shared"], indirect=True)
 
 
@@ -241,7 +242,7 @@ def test_a_rebuild_for_a_machine_that_has_gone_is_dropped_but_no_upload_is(store
     upload(store, "waiting", b"other")
     let_pass(store, jobs.FORSAKEN_SECONDS + 1)
     store.jobs.rebuild(version, "new")
-    store.jobs.sweep()
+    store.sweep()
     assert store.jobs.claim(HERE).version.name == "waiting"
     assert store.jobs.claim(Claimant("gone")) is None
     assert store.jobs.claim(Claimant("new"))
@@ -292,7 +293,7 @@ def test_a_delete_between_the_staging_and_the_commit_of_the_same_bytes_loses_not
 
     def add_after_a_delete(*arguments, **more):
         other.catalog.delete("old", None)
-        other.catalog.sweep()
+        other.sweep()
         return add(*arguments, **more)
 
     monkeypatch.setattr(store.catalog, "add", add_after_a_delete)
@@ -335,7 +336,7 @@ def test_a_sweep_frees_what_a_crash_left_and_nothing_else(site, store):
     with store.blobs.scratch() as folder, store.database.write() as connection:
         (path := Path(folder, "file")).write_bytes(b"orphan")
         store.blobs.keep(connection, [store.blobs.stage(path)])
-    store.catalog.sweep()
+    store.sweep()
     assert site.stored() == [sha(b"bytes")]
 
 
@@ -344,11 +345,11 @@ def test_a_sweep_frees_abandoned_transfers_once_they_expire_and_no_strangers(sit
     site.bucket.put("stranger", b"not ours")
     (tmp_path / "file").write_bytes(b"abandoned")
     store.blobs.stage(tmp_path / "file")
-    store.catalog.sweep()
+    store.sweep()
     assert site.stored() == sorted([sha(b"abandoned"), "stranger"])
     with store.database.write() as connection:
         connection.execute(schema.objects.update().values(expires=store.database.now - 1))
-    store.catalog.sweep()
+    store.sweep()
     assert site.stored() == ["stranger"]
 
 

@@ -74,7 +74,7 @@ def test_engines_and_reports_read_whole_on_the_machine_that_they_were_built_for(
     migrate(settings)
     store = Store(settings)
     with closing(store.database):
-        store.catalog.sweep()
+        store.sweep()
         for name, number, target, document in stored:
             build, old = store.catalog.version(name, number, target).build, json.loads(document)
             assert cut_to(build.model_dump(mode="json"), old) == old, name

@@ -44,10 +44,10 @@ class Bench:
 def bench(tmp_path, monkeypatch):
     run = Sandbox.run
 
-    def steered(sandbox, order, cancelled):
+    def steered(sandbox, order, seconds, cancelled):
         own.tasks.append(Task.model_validate_json(Path(order.readable, TASK_FILE).read_text()))
         own.before(own.tasks[-1], cancelled)
-        ending = run(sandbox, order, cancelled)
+        ending = run(sandbox, order, seconds, cancelled)
         outcome = json.loads((path := Path(order.writable, OUTCOME_FILE)).read_text())
         outcome["build"]["provisional"] = own.provisional
         outcome["build"]["engine"]["batching_reason"] = f"build {len(own.tasks)}"

@@ -1,6 +1,5 @@
 """Has a picture drawn by a confined child, which lives only as long as that takes."""
 
-import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -21,12 +20,12 @@ _FEW_BOXES = 40
 
 def paint(view: View, source: Path, scratch: Path) -> bytes:
     """Draw the graph that the folder `source` holds."""
-    order = Order(str(source), str(scratch), _SECONDS, _MEMORY, gpu=False)
+    order = Order(str(source), str(scratch), _MEMORY, gpu=False)
     with closing(Sandbox("tensorkiln.graph.render:main")) as sandbox:
         # The time of a layout depends on how tangled the edges are, which only trying shows.
         for attempt in (view, msgspec.structs.replace(view, boxes=_FEW_BOXES)):
             (source / VIEW_FILE).write_bytes(msgspec.json.encode(attempt))
-            if sandbox.run(order, threading.Event()).code == 0:
+            if sandbox.run(order, _SECONDS).code == 0:
                 if (scratch / REFUSAL_FILE).exists():
                     raise NotFound((scratch / REFUSAL_FILE).read_text())
                 return (scratch / PICTURE_FILE).read_bytes()

@@ -24,8 +24,8 @@ from tensorkiln.runtimes import hosted
 from tensorkiln.runtimes.engine import Cancel
 from tensorkiln.runtimes.hosted import Plan, pack, unpack
 from tensorkiln.runtimes.loading import COMPILED
-from tensorkiln.sandbox.child import Order
-from tensorkiln.sandbox.nursery import MOST_DESCRIPTORS, Nursery
+from tensorkiln.sandbox.child import MOST_DESCRIPTORS, Order
+from tensorkiln.sandbox.zygote import Abandoned, Zygote
 from tensorkiln.tensors import Tensors
 
 # A cancelled run gets as long to finish as a new child would take to start, within these bounds.
@@ -33,7 +33,7 @@ _PATIENCE_SECONDS = (0.25, 3.0)
 # More than one, so that runs which are stuck do not keep others out.
 _RUNS_PER_CORE = 4
 
-_nurseries: WeakValueDictionary[str, Nursery] = WeakValueDictionary()
+_zygotes: WeakValueDictionary[str, Zygote] = WeakValueDictionary()
 
 
 class Crashed(InferenceFailed):
@@ -48,12 +48,12 @@ class Cell:
     folder: Path
     scratch: Callable[[], TemporaryDirectory[str]]
     memory: int
-    nursery: Nursery = field(init=False)
+    zygote: Zygote = field(init=False)
 
     def __post_init__(self) -> None:
         runtime = self.plan.info.runtime
         module = COMPILED.get(runtime, f"{__package__}.{runtime}").partition(":")[0]
-        self.nursery = _nurseries.setdefault(runtime, Nursery(f"{hosted.__name__}:serve", module))
+        self.zygote = _zygotes.setdefault(runtime, Zygote(f"{hosted.__name__}:serve", [module]))
 
 
 class ConfinedEngine:
@@ -63,7 +63,7 @@ class ConfinedEngine:
         self._restarting = threading.Lock()
 
     def memory(self) -> int:
-        """What the child holds beyond the pages that it shares with its nursery."""
+        """What the child holds beyond the pages that it shares with its zygote."""
         with suppress(psutil.Error):
             return self._child.process.memory_full_info().uss
         return 0
@@ -96,16 +96,17 @@ class _Child:
         belongings = ExitStack()
         self.end = finalize(self, belongings.close)
         scratch = belongings.enter_context(cell.scratch())
-        order = Order(str(cell.folder), scratch, 0, cell.memory, cell.plan.info.device == "cuda")
+        order = Order(str(cell.folder), scratch, cell.memory, cell.plan.info.device == "cuda")
         self._idle: SimpleQueue[Connection] = SimpleQueue()
         try:
-            self.process = cell.nursery.fork(order, [end.fileno() for end in theirs])
-            belongings.callback(_kill, self.process)
+            child = cell.zygote.fork(order, [end.fileno() for end in theirs])
+            belongings.callback(child.kill)
+            self.process = psutil.Process(child.pid)
             for end in theirs:
                 end.close()
             ours[0].send_bytes(cell.plan.model_dump_json().encode())
             unpack(ours[0].recv_bytes())
-        except (EOFError, OSError, psutil.Error, InferenceFailed) as error:
+        except (Abandoned, EOFError, OSError, psutil.Error, InferenceFailed) as error:
             self.end()
             cause = error if isinstance(error, InferenceFailed) else "it crashed"
             raise NotReady(f"the model's process did not start: {cause}") from None
@@ -145,8 +146,3 @@ class _Child:
         finally:
             answered.set()
             cancel.on_request(None)
-
-
-def _kill(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process.kill()

@@ -15,8 +15,8 @@ from tensorkiln.errors import DeviceLost, InferenceFailed
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.engine import Runner
 from tensorkiln.runtimes.loading import COMPILED, load_compiled, load_on_framework
+from tensorkiln.sandbox.child import inherited
 from tensorkiln.sandbox.confine import is_complete
-from tensorkiln.sandbox.nursery import inherited
 from tensorkiln.tensors import DATATYPES, DTYPES, Shape, Signature, Tensors
 
 Packed: TypeAlias = dict[str, tuple[str, Shape, bytes | list[Any]]]
@@ -38,7 +38,7 @@ class Plan(BaseModel):
 
 def serve(readable: Path, writable: Path, confinement: list[str]) -> None:
     """The child's entry point. It returns when the parent has gone, or the GPU has."""
-    channels = [Connection(descriptor) for descriptor in inherited()]
+    channels = [Connection(descriptor) for descriptor in inherited]
     plan = Plan.model_validate_json(channels[0].recv_bytes())
     try:
         engine = _load(plan, readable, confinement)

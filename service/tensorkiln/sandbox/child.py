@@ -1,7 +1,10 @@
-"""The life of a confined child: shut itself in, and only then import and run its entry point."""
+"""The life of a confined child: shut itself in, and only then run its entry point."""
 
+import ctypes
 import os
 import pkgutil
+import signal
+import sys
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -10,25 +13,30 @@ from typing import NoReturn, TypeAlias
 
 import msgspec
 
-from tensorkiln.sandbox.confine import confine
+from tensorkiln.sandbox.confine import PR_SET_PDEATHSIG, confine
 
 Entry: TypeAlias = Callable[[Path, Path, list[str]], None]
 """Takes the folder to read, the folder to write, and the confinement in force."""
 
 LOG_FILE = "child.log"
+MOST_DESCRIPTORS = 128
+
+inherited: list[int] = []
+"""In a child, the descriptors that came with its order."""
 
 
 class Order(msgspec.Struct):
     readable: str
     writable: str
-    seconds: float
     memory: int
     gpu: bool
 
 
-def run_confined(entry_name: str, order: Order) -> NoReturn:
+def run_confined(entry_name: str, order: Order, descriptors: list[int], zygote: int) -> NoReturn:
     code = 1
     try:
+        _die_with(zygote)
+        inherited.extend(descriptors)
         readable, writable = Path(order.readable), Path(order.writable)
         os.chdir(writable)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -45,3 +53,11 @@ def run_confined(entry_name: str, order: Order) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def _die_with(parent: int) -> None:
+    """Only the zygote can end a child, so none may outlive it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)

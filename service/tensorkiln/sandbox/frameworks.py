@@ -32,18 +32,17 @@ FRAMEWORKS = {
         ),
     ),
 }
-BY_EXIT_CODE = {framework.exit_code: name for name, framework in FRAMEWORKS.items()}
 
 
 class StartOver(MetaPathFinder):
-    """Ends the child as soon as anything in it looks for a framework."""
+    """In a zygote without one, ends a child as soon as anything in it looks for a framework."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         if name in FRAMEWORKS:
             os._exit(FRAMEWORKS[name].exit_code)
 
 
-def preload(modules: tuple[str, ...]) -> None:
+def preload(modules: list[str]) -> None:
     """Import as a child would: with no settings of the user's, and leaving no files behind."""
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(HOME=home, TMPDIR=home, USER="tensorkiln")

@@ -1,120 +1,102 @@
-"""The parent's side of the sandbox."""
+"""Runs an entry point to its end in a confined child, within limits of time and memory."""
 
-import os
-import select
 import shutil
 import signal
-import subprocess
-import sys
 import threading
-from contextlib import suppress
+import time
+from dataclasses import dataclass
+from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeAlias
 
-import msgspec
-
+from tensorkiln.sandbox import usage
 from tensorkiln.sandbox.child import Order
-from tensorkiln.sandbox.frameworks import BY_EXIT_CODE, FRAMEWORKS
-from tensorkiln.sandbox.zygote import Exit
+from tensorkiln.sandbox.frameworks import FRAMEWORKS
+from tensorkiln.sandbox.zygote import Abandoned, Zygote
 
-# The child inherits these and no others, so that no key or credential reaches it.
-_INHERITED = ("LD_LIBRARY_PATH", "LOCPATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-_FIXED = {
-    "ORT_DISABLE_TELEMETRY": "1",
-    "OPENVINO_TELEMETRY_OPTOUT": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "LC_ALL": "C.UTF-8",
-}
-_ZYGOTE = "tensorkiln.sandbox.zygote"
+Limit: TypeAlias = Literal["time", "memory"]
+
 # A zygote with a framework holds some 300 MB, which an idle server is to give back.
 _IDLE_SECONDS = 60
+_WATCH_SECONDS = 0.1
 _TRIES = 3
 
 
-class Abandoned(Exception):
-    """The run was stopped from outside and says nothing about its job."""
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    """As in `subprocess`: negative for a signal."""
+    exceeded: Limit | None = None
 
 
 class Sandbox:
-    """Runs `entry` ("package.module:function"), each time in a fresh confined child."""
+    """Runs `entry` ("package.module:function"), each time in a fresh child. One at a time."""
 
     def __init__(self, entry: str, nice: int = 0) -> None:
-        self._plain = _Zygote(entry, nice)
-        self._with_framework = {name: _Zygote(entry, nice, name) for name in FRAMEWORKS}
+        self._plain = Zygote(entry, nice=nice)
+        self._by_exit_code = {
+            each.exit_code: Zygote(entry, each.always, each.sometimes, nice)
+            for each in FRAMEWORKS.values()
+        }
+        self._idle_timers: dict[Zygote, threading.Timer] = {}
+
+    def warm_up(self) -> None:
+        """Begin the imports that the first run would otherwise wait for."""
         self._plain.start()
 
-    def run(self, order: Order, cancelled: threading.Event) -> Exit:
-        """When this returns or raises, the child is dead and can no longer touch its files."""
+    def run(self, order: Order, seconds: float, cancelled: threading.Event | None = None) -> Exit:
+        """When this returns or raises, the child can no longer touch its files."""
         for _ in range(_TRIES - 1):
             # A fault of its own is another signal. This came from an operator or the kernel.
-            if (ending := self._run(order, cancelled)) != Exit(-signal.SIGKILL):
+            if (ending := self._try(order, seconds, cancelled)) != Exit(-signal.SIGKILL):
                 return ending
             _empty(Path(order.writable))
-        return self._run(order, cancelled)
-
-    def _run(self, order: Order, cancelled: threading.Event) -> Exit:
-        ending = self._plain.run(order, cancelled)
-        if framework := BY_EXIT_CODE.get(ending.code):
-            _empty(Path(order.writable))
-            zygote = self._with_framework[framework]
-            ending = zygote.run(order, cancelled)
-            zygote.close_if_idle_for(_IDLE_SECONDS)
-        return ending
+        return self._try(order, seconds, cancelled)
 
     def close(self) -> None:
-        for zygote in (self._plain, *self._with_framework.values()):
+        """End the zygotes. A later run starts them again."""
+        for zygote in (self._plain, *self._by_exit_code.values()):
+            self._stop_idle_timer(zygote)
             zygote.close()
 
+    def _try(self, order: Order, seconds: float, cancelled: threading.Event | None) -> Exit:
+        ending = _watch(self._plain, order, seconds, cancelled)
+        if (zygote := self._by_exit_code.get(ending.code)) is None:
+            return ending
+        _empty(Path(order.writable))
+        self._stop_idle_timer(zygote)
+        try:
+            return _watch(zygote, order, seconds, cancelled)
+        finally:
+            self._idle_timers[zygote] = timer = threading.Timer(_IDLE_SECONDS, zygote.close)
+            timer.daemon = True
+            timer.start()
 
-class _Zygote:
-    def __init__(self, entry: str, nice: int, framework: str = "") -> None:
-        self._arguments = (entry, str(nice), framework)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._idle: threading.Timer | None = None
+    def _stop_idle_timer(self, zygote: Zygote) -> None:
+        if timer := self._idle_timers.pop(zygote, None):
+            timer.cancel()
+            timer.join()
 
-    def start(self) -> subprocess.Popen[bytes]:
-        self._stop_timer()
-        if self._process is None or self._process.poll() is not None:
-            self._kill()
-            pipe = subprocess.PIPE
-            self._process = start_python(
-                _ZYGOTE, *self._arguments, stdin=pipe, stdout=pipe, bufsize=0
-            )
-        return self._process
 
-    def run(self, order: Order, cancelled: threading.Event) -> Exit:
-        process = self.start()
-        orders, exits = process.stdin, process.stdout
-        assert orders and exits
-        with suppress(BrokenPipeError):
-            orders.write(msgspec.json.encode(order) + b"\n")
-        while not cancelled.is_set():
-            if select.select([exits], [], [], 0.2)[0]:
-                if line := exits.readline():
-                    return msgspec.json.decode(line, type=Exit)
-                break
-        self._kill()
-        raise Abandoned
-
-    def close_if_idle_for(self, seconds: float) -> None:
-        self._idle = threading.Timer(seconds, self._kill)
-        self._idle.daemon = True
-        self._idle.start()
-
-    def close(self) -> None:
-        self._stop_timer()
-        self._kill()
-
-    def _stop_timer(self) -> None:
-        if self._idle:
-            self._idle.cancel()
-            self._idle.join()
-
-    def _kill(self) -> None:
-        if process := self._process:
-            with process, suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            self._process = None
+def _watch(zygote: Zygote, order: Order, seconds: float, cancelled: threading.Event | None) -> Exit:
+    # The pipe carries nothing: it closes when the child ends.
+    ended, alive = Pipe(duplex=False)
+    with alive:
+        child = zygote.fork(order, [alive.fileno()], cancelled)
+    started = time.monotonic()
+    exceeded: Limit | None = None
+    try:
+        while not exceeded and not ended.poll(_WATCH_SECONDS):
+            if cancelled and cancelled.is_set():
+                raise Abandoned
+            if usage.seconds_of(child.pid, time.monotonic() - started) > seconds:
+                exceeded = "time"
+            elif usage.memory_of(child.pid) > order.memory:
+                exceeded = "memory"
+    finally:
+        ended.close()
+        code = child.end()
+    return Exit(code, exceeded)
 
 
 def _empty(folder: Path) -> None:
@@ -123,14 +105,3 @@ def _empty(folder: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
-
-
-def start_python(*arguments: str, **options: Any) -> subprocess.Popen[bytes]:
-    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    return subprocess.Popen(
-        # -P keeps the working folder off sys.path, all of which the child may read.
-        [sys.executable, "-P", "-m", *arguments],
-        env=inherited | _FIXED,
-        start_new_session=True,
-        **options,
-    )

@@ -16,14 +16,17 @@ def seconds_of(pid: int, elapsed: float) -> float:
 
     A child that keeps itself waiting, with more threads than cores, is charged for their work.
     """
-    if not (schedule := _read(pid, "schedstat").split()):
+    schedule, stat = _read(pid, "schedstat"), _read(pid, "stat")
+    if not (schedule and stat):
         return elapsed
-    waited = int(schedule[1]) / 1e9
-    user, system = _read(pid, "stat").rpartition(")")[2].split()[11:13]
+    waited = int(schedule.split()[1]) / 1e9
+    user, system = stat.rpartition(")")[2].split()[11:13]
     worked = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
     return max(elapsed - waited, worked / len(os.sched_getaffinity(0)))
 
 
 def _read(pid: int, name: str) -> str:
-    path = Path(f"/proc/{pid}/{name}")
-    return path.read_text(errors="replace") if path.exists() else ""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,131 +1,130 @@
-"""A process that imports an entry point once and forks a confined child for each job.
+"""A process that does an entry point's imports once, and then forks a confined child on demand.
 
-A fork takes milliseconds where the imports take seconds. The zygote never sees a job's files, so
-no child can inherit anything of an earlier one. It reads one `Order` a line and answers each with
-one `Exit`; when its input closes, it kills the running child and leaves.
+A fork takes milliseconds where the imports take seconds, and the children share their pages. The
+zygote never sees a model, so no child can inherit anything of another.
+
+Each order comes with a *leash*, a socket on which the zygote tells the child's id. When the caller
+pulls it or lets go of it, the zygote kills the child and tells its exit code. When the socket for
+the orders closes, the zygote leaves and takes the children along.
 """
 
-import ctypes
-import gc
 import os
-import pkgutil
-import select
 import signal
+import socket
+import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Literal
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from weakref import finalize
 
 import msgspec
 
-from tensorkiln.sandbox import frameworks, usage
-from tensorkiln.sandbox.child import Order, run_confined
-from tensorkiln.sandbox.confine import PR_SET_PDEATHSIG
+from tensorkiln.sandbox.child import Order
 
-_WATCH_SECONDS = 0.1
-
-
-class Exit(msgspec.Struct):
-    code: int
-    """As in `subprocess`: negative for a signal."""
-    exceeded: Literal["time", "memory"] | None = None
-
-
-def main(entry_name: str, nice: int, framework_name: str) -> None:
-    _give_way(nice)
-    framework = frameworks.FRAMEWORKS.get(framework_name)
-    with _importing():
-        pkgutil.resolve_name(entry_name)
-    if framework:
-        _preload(framework.always)
-    else:
-        sys.meta_path.insert(0, frameworks.StartOver())
-    for count, line in enumerate(sys.stdin.buffer):
-        ending = _run(entry_name, msgspec.json.decode(line, type=Order))
-        os.write(sys.stdout.fileno(), msgspec.json.encode(ending) + b"\n")
-        if framework and count == 0:
-            _preload(framework.sometimes)
+# A child inherits these and no others, so that no key or credential reaches it.
+_INHERITED = ("LD_LIBRARY_PATH", "LOCPATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_FIXED = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "LC_ALL": "C.UTF-8",
+}
+_CANCEL_SECONDS = 0.1
 
 
-def _give_way(nice: int) -> None:
-    os.nice(nice)
-    # Linux may share the cores out between sessions first, and this one is its own. The kernel
-    # takes one such write in 0.1 s from ordinary users.
-    for _ in range(20 if nice else 0):
+class Abandoned(Exception):
+    """The run was cancelled or lost its zygote, and says nothing about its job."""
+
+
+class Child:
+    """It lives no longer than this object. Until `end`, its id is not given to another process."""
+
+    def __init__(self, leash: Connection) -> None:
+        self._leash = leash
+        self.pid = int(leash.recv_bytes())
+
+    def end(self) -> int:
+        """Kill it if it still runs. Return its exit code, which is negative for a signal."""
         try:
-            Path("/proc/self/autogroup").write_text(str(nice))
-        except BlockingIOError:
-            time.sleep(0.1)
-            continue
-        except OSError:
-            pass
-        return
+            with self._leash:
+                self._leash.send_bytes(b"")
+                return int(self._leash.recv_bytes())
+        except (EOFError, OSError):
+            raise Abandoned from None
+
+    def kill(self) -> None:
+        """Without waiting for it to die."""
+        self._leash.close()
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """What is imported stays for good, and a child that collected it would copy every page."""
-    gc.disable()
-    yield
-    gc.freeze()
-    gc.enable()
+class Zygote:
+    """Its process starts when needed, and ends with `close` or with the last reference."""
+
+    def __init__(
+        self, entry: str, imports: Sequence[str] = (), later: Sequence[str] = (), nice: int = 0
+    ) -> None:
+        """`later` is imported after the first child. With no `imports`, frameworks are barred."""
+        self._arguments = (entry, str(nice), ",".join(imports), ",".join(later))
+        self._lock = threading.Lock()
+        self._orders: socket.socket | None = None
+
+    def start(self) -> socket.socket:
+        if self._orders is None:
+            orders, theirs = socket.socketpair()
+            inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+            with theirs:
+                process = subprocess.Popen(
+                    # -P keeps the working folder off sys.path, all of which a child may read.
+                    [sys.executable, "-P", "-m", f"{__package__}.forking", *self._arguments],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    env=inherited | _FIXED,
+                    start_new_session=True,
+                )
+            self._orders, self._stop = orders, finalize(self, _stop, orders, process)
+        return self._orders
+
+    def fork(
+        self,
+        order: Order,
+        descriptors: Sequence[int],
+        cancelled: threading.Event | None = None,
+    ) -> Child:
+        """A child that runs the entry point, and finds the descriptors in `child.inherited`."""
+        with self._lock:
+            # The process may have died since its last use.
+            for _ in range(2):
+                with suppress(EOFError, ConnectionError):
+                    return self._ask(order, descriptors, cancelled)
+                self.close()
+        raise Abandoned
+
+    def close(self) -> None:
+        if self._orders:
+            self._stop()
+            self._orders = None
+
+    def _ask(
+        self, order: Order, descriptors: Sequence[int], cancelled: threading.Event | None
+    ) -> Child:
+        leash, theirs = Pipe()
+        with theirs:
+            message = [msgspec.json.encode(order)]
+            socket.send_fds(self.start(), message, [theirs.fileno(), *descriptors])
+        while not leash.poll(_CANCEL_SECONDS):
+            if cancelled and cancelled.is_set():
+                # It is still importing, and would carry out the order afterwards.
+                self.close()
+                raise Abandoned
+        return Child(leash)
 
 
-def _preload(modules: tuple[str, ...]) -> None:
-    # Frameworks chatter as they load, which belongs neither among the exits nor in the log.
-    kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with Path(os.devnull).open("wb") as nowhere, _importing():
-        for descriptor in kept:
-            os.dup2(nowhere.fileno(), descriptor)
-        frameworks.preload(modules)
-        sys.stdout.flush()
-    for descriptor, copy in kept.items():
-        os.dup2(copy, descriptor)
-        os.close(copy)
-
-
-def _run(entry_name: str, order: Order) -> Exit:
-    # The pipe carries nothing: it closes when the child ends.
-    ended, alive = os.pipe()
-    zygote = os.getpid()
-    pid = os.fork()
-    if pid == 0:
-        _die_with(zygote)
-        run_confined(entry_name, order)
-    os.close(alive)
-    ending = _watch(pid, ended, order)
-    os.close(ended)
-    return ending
-
-
-def _die_with(parent: int) -> None:
-    """In case the zygote is killed and nobody is left to watch the clock."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _watch(pid: int, ended: int, order: Order) -> Exit:
-    started = time.monotonic()
-    exceeded: Literal["time", "memory"] | None = None
-    ready: list[int] = []
-    while not ready and not exceeded:
-        ready, _, _ = select.select([ended, sys.stdin.fileno()], [], [], _WATCH_SECONDS)
-        if not ready and usage.seconds_of(pid, time.monotonic() - started) > order.seconds:
-            exceeded = "time"
-        elif not ready and usage.memory_of(pid) > order.memory:
-            exceeded = "memory"
-    os.kill(pid, signal.SIGKILL)
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if sys.stdin.fileno() in ready:
-        sys.exit()
-    return Exit(code, exceeded)
-
-
-if __name__ == "__main__":
-    # Nobody is left to hear of the last exit.
-    with suppress(BrokenPipeError):
-        main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+def _stop(orders: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    orders.close()
+    # Its id is still its own, since only the wait below reaps it.
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

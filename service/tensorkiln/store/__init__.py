@@ -1,6 +1,7 @@
 """Everything that outlives a process: a catalog, a queue of jobs and content-addressed blobs."""
 
 from tensorkiln.settings import WorkerSettings
+from tensorkiln.store import uses
 from tensorkiln.store.blobs import open_blobs
 from tensorkiln.store.catalog import Catalog
 from tensorkiln.store.database import Database
@@ -16,3 +17,8 @@ class Store:
         self.blobs = open_blobs(settings, self.database)
         self.catalog = Catalog(self.database, self.blobs)
         self.jobs = Jobs(self.database, self.blobs)
+
+    def sweep(self) -> None:
+        """Free what crashes, and machines that have gone, left behind."""
+        uses.sweep(self.database, self.blobs)
+        self.jobs.sweep()

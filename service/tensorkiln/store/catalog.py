@@ -181,10 +181,6 @@ class Catalog:
         with self._database.change(sharing(recipe)):
             pass
 
-    def sweep(self) -> None:
-        """Free what a crash left behind."""
-        uses.sweep(self._database, self._blobs)
-
 
 def check_not_folders(routing: Routing) -> None:
     if routing.owner == "folder":

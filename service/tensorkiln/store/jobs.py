@@ -5,15 +5,13 @@ job that nobody holds.
 """
 
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from tensorkiln.documents import Build, Portable, Problem
-from tensorkiln.report import Report
+from tensorkiln.documents import Build, Portable
 from tensorkiln.store import outcomes, uses
-from tensorkiln.store.blobs import Blobs, Staged, names_of
+from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
 from tensorkiln.store.schema import builds, gpu_workers, jobs, models, portables, versions
 from tensorkiln.store.versions import Version, is_version, select_versions
@@ -36,13 +34,23 @@ class Claimant:
 
 @dataclass(frozen=True)
 class Job:
+    id: int
     lease: str
-    target: str
+    claimant: Claimant
     attempts: int
     thorough: bool
     """It seeks a quicker engine for a version that has one, and gives way to all other jobs."""
     postponed: int
     version: Version
+
+    @property
+    def is_rebuild(self) -> bool:
+        return self.version.state == "ready"
+
+    def __str__(self) -> str:
+        version = self.version
+        signature = "" if version.extra is None else f" (signature {version.extra!r})"
+        return f"{version.name} version {version.number}{signature}"
 
 
 class Jobs:
@@ -71,7 +79,9 @@ class Jobs:
             queued = versions.update().where(this, versions.c.state == "queued")
             connection.execute(queued.values(state="compiling"))
             for version in select_versions(connection, target, this, signature=row.signature):
-                return Job(lease, target, row.attempts, row.thorough, row.postponed, version)
+                return Job(
+                    row.id, lease, claimant, row.attempts, row.thorough, row.postponed, version
+                )
         return None
 
     def urgent_waits(self, claimant: Claimant) -> bool:
@@ -89,7 +99,7 @@ class Jobs:
         A lease that lapsed, as in an outage of the database, is revived if nobody has taken over.
         """
         with self._database.transaction() as connection:
-            renewal = jobs.update().filter_by(lease=job.lease).values(lease_ends=self._lease_end())
+            renewal = jobs.update().where(_is(job)).values(lease_ends=self._lease_end())
             return bool(connection.execute(renewal).rowcount)
 
     def report(self, job: Job, stage: str | None) -> None:
@@ -120,9 +130,9 @@ class Jobs:
             if portable is None:
                 stored = sa.select(portables.c.document).filter_by(recipe=version.recipe)
                 portable = Portable.model_validate(connection.scalar(stored))
-            outcomes.built(connection, version, job.target, portable, build)
+            outcomes.built(connection, version, job.claimant.target, portable, build)
             if build.provisional:
-                self._queue(connection, version, job.target, thorough=True)
+                self._queue(connection, version, job.claimant.target, thorough=True)
             replaced = uses.prune(connection, version.recipe)
         uses.free(self._database, self._blobs, replaced)
         return True
@@ -130,26 +140,17 @@ class Jobs:
     def reuse(self, job: Job, portable: Portable, build: Build) -> None:
         """Finish with the engine that the cache holds."""
         with self._database.change(models.c.name == job.version.name) as connection:
-            if self._finish(connection, job) and job.version.state != "ready":
+            if self._finish(connection, job) and not job.is_rebuild:
                 outcomes.reused(connection, job.version, portable)
                 if build.provisional:
-                    self._queue(connection, job.version, job.target, thorough=True)
+                    self._queue(connection, job.version, job.claimant.target, thorough=True)
 
-    def fail(
-        self,
-        job: Job,
-        problem: Problem,
-        format: str | None = None,
-        report: Report | None = None,
-        artefacts: Sequence[Staged] = (),
-    ) -> None:
+    def fail(self, job: Job, failure: outcomes.Failure) -> None:
         with self._database.change(models.c.name == job.version.name) as connection:
             # A failed rebuild never demotes a version: what it has keeps serving.
-            if self._finish(connection, job) and job.version.state != "ready":
-                self._blobs.keep(connection, artefacts)
-                outcomes.failed(
-                    connection, job.version, problem, format, report, names_of(artefacts)
-                )
+            if self._finish(connection, job) and not job.is_rebuild:
+                self._blobs.keep(connection, failure.artefacts)
+                outcomes.failed(connection, job.version, failure)
 
     def rebuild(self, version: Version, target: str) -> None:
         """Forget the engine that `version` names for this target, and queue a job to make it."""
@@ -202,13 +203,18 @@ class Jobs:
         free = {"lease": None, "lease_ends": self._database.now + seconds}
         counts = {"attempts": job.attempts - 1, "postponed": postponed}
         with self._database.change(sa.false()) as connection:
-            connection.execute(jobs.update().filter_by(lease=job.lease).values(free | counts))
+            connection.execute(jobs.update().where(_is(job)).values(free | counts))
 
     def _finish(self, connection: sa.Connection, job: Job) -> bool:
         return bool(connection.execute(jobs.delete().where(self._held(job))).rowcount)
 
     def _held(self, job: Job) -> sa.ColumnElement[bool]:
-        return (jobs.c.lease == job.lease) & (jobs.c.lease_ends > self._database.now)
+        return _is(job) & (jobs.c.lease_ends > self._database.now)
 
     def _lease_end(self) -> sa.ColumnElement[float]:
         return self._database.now + LEASE_SECONDS
+
+
+def _is(job: Job) -> sa.ColumnElement[bool]:
+    """The lease alone would tell, but only the id has an index."""
+    return (jobs.c.id == job.id) & (jobs.c.lease == job.lease)

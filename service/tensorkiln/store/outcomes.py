@@ -4,13 +4,27 @@ A version turns ready only when all its signatures have settled, so that it neve
 its predecessor with some of them still missing.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import sqlalchemy as sa
 
-from tensorkiln.documents import Build, Files, Portable, Problem
+from tensorkiln.documents import Build, Portable, Problem
 from tensorkiln.report import Report
 from tensorkiln.store import uses
+from tensorkiln.store.blobs import Staged, names_of
 from tensorkiln.store.schema import builds, jobs, models, portables, signatures, versions
 from tensorkiln.store.versions import Version, is_version
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a compile failed, and what it had found out by then."""
+
+    problem: Problem
+    format: str | None = None
+    report: Report | None = None
+    artefacts: Sequence[Staged] = ()
 
 
 def sharing(recipe: str) -> sa.ColumnElement[bool]:
@@ -34,17 +48,11 @@ def reused(connection: sa.Connection, version: Version, portable: Portable) -> N
     _succeed(connection, version, portable, cached=True)
 
 
-def failed(
-    connection: sa.Connection,
-    version: Version,
-    problem: Problem,
-    format: str | None,
-    report: Report | None,
-    artefacts: Files,
-) -> None:
+def failed(connection: sa.Connection, version: Version, failure: Failure) -> None:
+    artefacts, error = names_of(failure.artefacts), failure.problem.model_dump()
     uses.record(connection, version.recipe, artefacts.values())
     if version.extra is not None:
-        _settle_extra(connection, version, state="failed", error=problem.model_dump())
+        _settle_extra(connection, version, state="failed", error=error)
         return
     if version.format is not None:
         # It has compiled, and waits only for its other signatures: this was a rebuild.
@@ -53,9 +61,9 @@ def failed(
         connection,
         version,
         state="failed",
-        format=format,
-        error=problem.model_dump(),
-        report=report.model_dump() if report else None,
+        format=failure.format,
+        error=error,
+        report=failure.report.model_dump() if failure.report else None,
         artefacts=artefacts,
     )
 

@@ -6,7 +6,6 @@ import json
 import re
 import subprocess
 import sys
-import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,8 @@ from typing import Literal, NamedTuple
 from tensorkiln import __version__, machine
 from tensorkiln.cli import FAILED, output, probe
 from tensorkiln.sandbox.child import Order
-from tensorkiln.sandbox.launcher import Abandoned, Sandbox
+from tensorkiln.sandbox.launcher import Sandbox
+from tensorkiln.sandbox.zygote import Abandoned
 
 _SECONDS = 120
 _COLOURS = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "red"}
@@ -128,8 +128,8 @@ def _extra(name: str) -> Iterator[Check]:
 def _confinement() -> Iterator[Check]:
     with TemporaryDirectory() as folder, closing(Sandbox(f"{probe.__name__}:tell")) as sandbox:
         with suppress(Abandoned):
-            order = Order(folder, folder, _SECONDS, machine.memory_bytes(), gpu=False)
-            sandbox.run(order, threading.Event())
+            order = Order(folder, folder, machine.memory_bytes(), gpu=False)
+            sandbox.run(order, _SECONDS)
         told = Path(folder, probe.FILE)
         applied = json.loads(told.read_text()) if told.exists() else None
     if applied is None:
