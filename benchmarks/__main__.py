@@ -33,6 +33,7 @@ from benchmarks.suites import (
     frameworks,
     gpu,
     graphs,
+    growth,
     interfaces,
     lifecycle,
     overload,
@@ -60,6 +61,7 @@ SUITES: dict[str, Callable[[Plan], Table]] = {
     "cluster": cluster.compare,
     "lifecycle": lifecycle.costs,
     "catalog": catalog.growth,
+    "growth": growth.tenfold,
     "faults": faults.costs,
 }
 

@@ -74,6 +74,22 @@ def mlp(seed: int = 0) -> bytes:
     return net.serialize("mlp", [32], 4)
 
 
+def heavy(megabytes: int) -> bytes:
+    """Dense layers of 1 MB each."""
+    random, side = np.random.default_rng(0), 500
+    network, x = Network({}), "x"
+    for layer in range(megabytes):
+        network.weights[f"w{layer}"] = random.standard_normal((side, side), np.float32) / side**0.5
+        x = network.add("Add", x, network.add("Tanh", network.add("MatMul", x, f"w{layer}")))
+    return network.serialize("heavy", [side], side)
+
+
+def negate() -> bytes:
+    network = Network({})
+    network.add("Neg", "x")
+    return network.serialize("negate", [100], 100)
+
+
 def pool() -> bytes:
     """Takes an image, and does little more than read it."""
     network = Network({})

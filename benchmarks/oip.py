@@ -4,8 +4,11 @@ It shares no code with tensorkiln, so a fault in the server's codec cannot hide 
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import httpx
 import numpy as np
@@ -31,6 +34,23 @@ class Request:
 
     def send(self) -> httpx.Response:
         return http.post(self.url, content=self.body, headers=self.headers)
+
+
+def begin(request: Request) -> HTTPConnection:
+    """Sends it. httpx would copy a large body again and again, holding up other threads."""
+    url = urlsplit(request.url)
+    connection = HTTPConnection(url.netloc, timeout=120)
+    connection.request("POST", url.path, request.body, request.headers)
+    return connection
+
+
+def exchange(request: Request) -> None:
+    """Sends it, and reads the answer without decoding it."""
+    with closing(begin(request)) as connection:
+        response = connection.getresponse()
+        body = response.read()
+    if response.status != httpx.codes.OK:
+        raise BenchmarkError(f"{request.url}: {response.status} {body[:500]!r}")
 
 
 def encode(server: str, model: str, feed: Tensors, encoding: Encoding) -> Request:

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
 
 import numpy as np
 import onnx
@@ -146,28 +144,17 @@ def _outcomes(ours: kiln.Kiln) -> Counter[str]:
     return Counter({outcome: int(count) for outcome, count in counts})
 
 
-def _connect(request: oip.Request) -> HTTPConnection:
-    """httpx would copy a large body again and again, and hold up the probes as it did."""
-    url = urlsplit(request.url)
-    connection = HTTPConnection(url.netloc, timeout=120)
-    connection.request("POST", url.path, request.body, request.headers)
-    return connection
-
-
 def _hold(request: oip.Request, count: int, seconds: int) -> str:
     with ExitStack() as stack:
         for _ in range(count):
-            stack.callback(_connect(request).close)
+            stack.callback(oip.begin(request).close)
         time.sleep(seconds)
     return f"{count} requests, then dropped"
 
 
 def _timed(request: oip.Request) -> str:
     start = time.perf_counter()
-    with _connect(request).getresponse() as response:
-        body = response.read()
-    if response.status != 200:
-        raise BenchmarkError(f"{request.url}: {response.status} {body[:500]!r}")
+    oip.exchange(request)
     return f"answered in {figure(time.perf_counter() - start)} s"
 
 
