@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.conversions import ODD_VALUES, is_compiled
 from tests.networks import assert_close
 from tests.tensorflow_models import keras_file, saved_model, tf
 
@@ -17,7 +18,7 @@ def test_nan_on_the_unchosen_side_and_wide_integers(server, tmp_path):
 
     specs = tf.TensorSpec([None]), tf.TensorSpec([None], tf.int64)
     served = server.serve(saved_model(tmp_path, tf.Module(), serving_default=(function, *specs)))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino"), served.engine
+    assert is_compiled(served), served.engine
     inputs = {"x": np.float32([np.nan, 2]), "stamps": np.int64([1_700_000_001, 2**31 + 5] * 4)}
     expected = function(*map(tf.constant, inputs.values()))
     outputs = served.infer(inputs)
@@ -48,3 +49,20 @@ def test_a_masked_bidirectional_lstm_on_padded_input(server, tmp_path):
     )
     assert_close(served.infer({"ids": padded}), {"y": model(padded).numpy()})
     assert served.post({"ids": -padded}).status_code == 400
+
+
+def test_nan_values_near_zero_and_the_mean_of_nothing(server, tmp_path):
+    def function(x, none):
+        ops = (tf.reduce_max, tf.reduce_min, tf.argmax, tf.argmin)
+        reduced = {f"reduced{index}": op(x, 1) for index, op in enumerate(ops)}
+        small = {"log1p": tf.math.log1p(x), "expm1": tf.math.expm1(x)}
+        return reduced | small | {"mean": tf.reduce_mean(none, 1)}
+
+    specs = tf.TensorSpec([None, 4]), tf.TensorSpec([None, None])
+    served = server.serve(saved_model(tmp_path, tf.Module(), serving_default=(function, *specs)))
+    assert is_compiled(served)
+    assert served.engine["batching"], served.engine["batching_reason"]
+    inputs = {"x": ODD_VALUES, "none": np.zeros([len(ODD_VALUES), 0], np.float32)}
+    outputs = served.infer(inputs)
+    for name, wanted in function(*map(tf.constant, inputs.values())).items():
+        np.testing.assert_allclose(outputs[name], wanted, rtol=1e-5, err_msg=name)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.conversions import is_compiled
 from tests.data import CORPUS, DATA, needs_data
 from tests.networks import assert_close, floats
 from tests.tensorflow_models import zipped
@@ -50,7 +51,7 @@ def test_the_counter_is_stateful(server):
 
 def test_an_old_graph_with_no_shapes_and_dropout_left_in(server):
     served = server.serve((CORPUS / "tf2onnx/gru/frozen.pb").read_bytes())
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     x = floats(2, 784)
     kept, halved = (served.infer({"X": x, "keep_prob": np.float32(p)}) for p in (1, 0.5))
     assert_close(halved, kept)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.conversions import is_compiled
 from tests.networks import assert_close, floats
 from tests.tensorflow_models import constant, graph_def, node, placeholder, saved_model, tf, zipped
 
@@ -23,7 +24,7 @@ DIAMOND = [
 @pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (4, 2, 0, 3, 1)])
 def test_branches_of_unequal_length_in_any_order(server, order):
     served = server.serve("".join(DIAMOND[index] for index in order))
-    assert (served.status["format"], served.engine["runtime"]) == ("graphdef", "onnxruntime")
+    assert (served.status["format"], is_compiled(served)) == ("graphdef", True)
     assert served.infer({"input": np.float32([1])}) == {"output": [2]}
 
 
@@ -93,7 +94,7 @@ def test_an_input_of_unknown_rank_is_not_taken_for_a_scalar(server):
         tf.multiply(x, tf.cast(tf.shape(x)[0], tf.float32), "y")
 
     served = server.serve(graph_def(build))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     x = floats(5, 2)
     assert_close(served.infer({"x": x}), {"y": x * 5})
 
@@ -107,7 +108,7 @@ def test_negative_integers_compile_as_tensorflow_computes_them(server):
             tf.identity(tensor, f"{name}_of")
 
     served = server.serve(graph_def(build))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     n = np.arange(-5, 6, dtype=np.int32)
     expected = {f"{name}_of": value.numpy() for name, value in results(tf.constant(n)).items()}
     assert_close(served.infer({"n": n}), expected)
@@ -134,7 +135,7 @@ def test_loops_and_branches_are_kept_and_dropout_is_off(server, tmp_path):
 
     model = saved_model(tmp_path, root, only=(train, ROWS, tf.TensorSpec([], tf.int32)))
     served = server.serve(model)
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     x = floats(4, 3)
     for rounds in np.int32([1, 6]):
         assert_close(served.infer({"x": x, "rounds": rounds}), {"y": infer(x, rounds).numpy()})
@@ -186,7 +187,7 @@ def many_signatures(tmp_path_factory):
 
 def test_a_table_is_filled_from_its_asset(server, many_signatures):
     served = server.serve(many_signatures)
-    assert (served.status["format"], served.engine["runtime"]) == ("savedmodel", "onnxruntime")
+    assert (served.status["format"], is_compiled(served)) == ("savedmodel", True)
     assert served.infer({"word": ["kiln", "glaze", "clay"]})["id"].tolist() == [1, -1, 0]
 
 

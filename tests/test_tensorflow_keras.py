@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.conversions import is_compiled
 from tests.networks import assert_close, floats
 from tests.tensorflow_models import keras_file, tf
 
@@ -29,7 +30,7 @@ def test_a_sequential_takes_any_batch_and_serves_an_inner_layer(server, tmp_path
     model(floats(7, 3))
     served = server.serve(keras_file(model, tmp_path / "m.keras"), output=["hidden", "score"])
     assert served.status["format"] == "keras"
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     assert served.engine["batching"]
     x = floats(2, 3)
     expected = {"hidden": hidden(x).numpy(), "score": model(x).numpy()}
@@ -43,7 +44,7 @@ def test_keys_name_the_tensors_and_dropout_is_off(server, tmp_path):
         {"b": b, "a": a, "unread": unread}, {"gap": dropped - b, "echo": unread + 0}
     )
     served = server.serve(keras_file(model, tmp_path / "m.keras"), output="gap")
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     x = floats(2, 3)
     assert_close(served.infer({"a": x * 3, "b": x}), {"gap": x * 2})
 
@@ -60,7 +61,7 @@ def test_keras_2_with_tensorflow_ops_as_layers(server, tmp_path):
     y = tf.reshape(tf.concat([y, tf.reduce_mean(y, 1, True)], 1), [tf.shape(x)[0], 32])
     model = tf_keras.Model(x, tf_keras.layers.Dense(2, name="y")(y))
     served = server.serve(keras_file(model, tmp_path / "m.h5"))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     images = floats(2, 6, 6, 2)
     assert_close(served.infer({"x": images}), {"y": model(images).numpy()})
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.conversions import is_compiled
 from tests.data import CORPUS, DATA, needs_data
 from tests.networks import assert_close, floats
 from tests.torch_models import own_warnings
@@ -29,7 +30,7 @@ def test_recorded_outputs(server, path):
         assert served.engine["runtime"] == "torch"
         assert op in served.engine["fallback_reason"]
     else:
-        assert served.engine["runtime"] in ("onnxruntime", "openvino")
+        assert is_compiled(served)
 
 
 @pytest.mark.parametrize(

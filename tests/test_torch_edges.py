@@ -1,9 +1,11 @@
 """Where PyTorch's exporters change a model's meaning for inputs unlike the usual ones."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
+from tests.conversions import ODD_VALUES, is_compiled
 from tests.networks import floats
 from tests.torch_models import assert_answers, exported, own_warnings, scripted, traced
 
@@ -47,7 +49,7 @@ def test_lengths_that_pytorch_refuses_get_no_answer(server):
 
 def test_floor_division_of_a_negative_number(server):
     served = server.serve(scripted(Halved()))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     assert_answers(served, Halved(), x=floats(2, 3), k=-3)
 
 
@@ -58,6 +60,68 @@ def test_a_write_through_a_view_in_a_loop_that_no_trial_enters(server):
 def test_a_negative_id_is_not_counted_from_the_end(server):
     net = nn.Embedding(10, 4)
     served = server.serve(traced(net, torch.tensor([[1, 2, 3]])))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     assert_answers(served, net, input=np.array([[0, 9]]))
     assert "from 0 up, got -1" in served.post({"input": np.array([[-1, 2]])}).json()["error"]
+
+
+class Reductions(nn.Module):
+    def forward(self, x):
+        return x.amax(1), x.min(1)[0], x.argmax(1), x.argmin(1), x.log1p(), x.expm1()
+
+
+class Means(nn.Module):
+    def forward(self, x):
+        return x.mean(1), x - x.mean(1, keepdim=True)
+
+
+class Even(nn.Module):
+    def forward(self, x):
+        assert x.size(1) % 2 == 0
+        return x.sum(1)
+
+
+class Short(nn.Module):
+    def __init__(self, positions: int):
+        super().__init__()
+        self.longest, self.table = 3000, torch.ones(positions)
+
+    def forward(self, x):
+        assert x.size(1) > 0 and x.size(1) <= self.longest
+        return x + self.table[torch.arange(x.size(1))]
+
+
+def of_any_size(net, save):
+    if save is traced:
+        return traced(net, torch.ones(3, 8))
+    free = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    return exported(net, torch.ones(3, 8), dynamic_shapes={"x": free})
+
+
+@pytest.mark.parametrize("save", [traced, exported])
+def test_nan_and_values_near_zero(server, save):
+    served = server.serve(of_any_size(Reductions(), save))
+    assert is_compiled(served)
+    assert served.engine["batching"], served.engine["batching_reason"]
+    expected = Reductions()(torch.tensor(ODD_VALUES))
+    for output, wanted in zip(served.infer({"x": ODD_VALUES}).values(), expected, strict=True):
+        np.testing.assert_allclose(output, wanted, rtol=1e-5)
+
+
+def test_the_mean_of_nothing(server):
+    served = server.serve(of_any_size(Means(), traced))
+    assert is_compiled(served)
+    assert served.engine["batching"], served.engine["batching_reason"]
+    assert_answers(served, Means(), x=floats(2, 0))
+
+
+@pytest.mark.parametrize(
+    ("net", "good", "bad", "compiled"),
+    [(Even(), 6, 7, False), (Short(4000), 3000, 3001, False), (Short(3000), 3000, 3001, True)],
+    ids=["even", "bound", "bound that the ops hold too"],
+)
+def test_an_assert_on_a_size_keeps_holding(server, net, good, bad, compiled):
+    served = server.serve(scripted(net), input="x:FP32:-1x-1")
+    assert is_compiled(served) == compiled
+    assert_answers(served, net, x=floats(2, good))
+    assert served.post({"x": floats(2, bad)}).status_code == 400

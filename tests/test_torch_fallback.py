@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch import nn
 
+from tests.conversions import is_compiled
 from tests.networks import floats
 from tests.server import wait_for
 from tests.torch_models import assert_answers, exported, own_warnings, scripted
@@ -72,5 +73,5 @@ def test_the_advice_gets_a_script_compiled(server):
     assert served.engine["runtime"] == "torch"
     assert_answers(served, net, x=floats(2, 3, 10))
     advised = server.serve(archive, input=served.engine["fallback_reason"].split("input=")[-1])
-    assert advised.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(advised)
     assert_answers(advised, net, x=floats(5, 8))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from tests.conversions import is_compiled
 from tests.networks import assert_close, floats, npz
 from tests.torch_models import (
     assert_answers,
@@ -23,7 +24,7 @@ pytestmark = own_warnings
 
 def compiled(server, model=None, **options):
     served = server.serve(model, **options)
-    assert served.engine["runtime"] in ("onnxruntime", "openvino"), served.engine["fallback_reason"]
+    assert is_compiled(served), served.engine["fallback_reason"]
     return served
 
 

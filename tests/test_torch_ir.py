@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.conversions import is_compiled
 from tests.networks import assert_close, floats
 from tests.test_compile import HAS_GPU
 
@@ -28,7 +29,7 @@ def binary(op):
 
 def compiled(server, text, device):
     served = server.serve(text, device=device)
-    assert (served.engine["runtime"], served.engine["device"]) == ("onnxruntime", device)
+    assert (is_compiled(served), served.engine["device"]) == (True, device)
     return served
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from tests.conversions import is_compiled
 from tests.networks import floats
 from tests.torch_models import (
     assert_answers,
@@ -122,7 +123,7 @@ class Doubling(nn.Module):
 
 def test_a_loop_that_some_trials_never_leave(server):
     served = server.serve(scripted(net := Doubling()))
-    assert served.engine["runtime"] in ("onnxruntime", "openvino")
+    assert is_compiled(served)
     assert_answers(served, net, x=floats(2, 3))
 
 

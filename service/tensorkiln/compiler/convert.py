@@ -26,7 +26,7 @@ def convert(
         try:
             if crashed:
                 raise Unconvertible("converting crashed")
-            imported = _import(conversion, trials, context)
+            imported = _import(conversion, original.runtime, trials, context)
             fitted = trials.fitted_to(_served_signature(trials.signature, imported.signature))
             judgement = judge(imported.reference, fitted.cases)
             if judgement.fault:
@@ -42,16 +42,15 @@ def convert(
     return None, trials
 
 
-def _import(conversion: Conversion, trials: Trials, context: Context) -> Imported:
+def _import(conversion: Conversion, runtime: str, trials: Trials, context: Context) -> Imported:
     folder = Path(tempfile.mkdtemp(dir=context.folder))
     path = conversion.convert(folder, trials.signature, [case.inputs for case in trials.cases])
     model = onnx.load(path, format="protobuf", load_external_data=False)
     _declare(model, trials.signature)
     files = {str(each.relative_to(folder)): each for each in folder.rglob("*") if each.is_file()}
     options = Options(output=[spec.name for spec in trials.signature.outputs])
-    return import_onnx(
-        model, str(path.relative_to(folder)), files, replace(context, options=options)
-    )
+    name, context = str(path.relative_to(folder)), replace(context, options=options)
+    return import_onnx(model, name, files, context, converted_from=runtime)
 
 
 def _declare(model: onnx.ModelProto, signature: Signature) -> None:

@@ -91,6 +91,8 @@ class Original:
     """Runs on each of some inputs, and tells the types of the source graph's tensors."""
     conversions: Sequence[Conversion] = ()
     """Tried in order, until one gives the original's answers."""
+    refused: Sequence[Tensors] = ()
+    """Inputs that fit the signature and that the model rejects, so an engine must too."""
     advice: str | None = None
     """What the user could state to get it compiled, should it end on the fallback."""
     precision: str = "fp32"

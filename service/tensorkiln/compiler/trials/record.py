@@ -68,7 +68,8 @@ class _Recorder:
         self._generator = Generator(original.signature.required, original.hints)
         self._wasted = 0.0
         self._patience = _BONUS_SECONDS if original.hints.examples else _SEARCH_SECONDS
-        self.trials = Trials("onnx" if original.imported else original.runtime, original.signature)
+        reference = "onnx" if original.imported else original.runtime
+        self.trials = Trials(reference, original.signature, refused=[*original.refused])
 
     def run_generated(self) -> None:
         generator = self._generator

@@ -21,12 +21,8 @@ def refuse_unsafe(model: onnx.ModelProto) -> None:
 
 
 def random_node(model: onnx.ModelProto) -> str | None:
-    nodes = list(walk.all_nodes(model))
-    constants = {weight.name: weight for weight in model.graph.initializer}
-    constants |= {n.output[0]: walk.attribute(n, "value") for n in nodes if n.op_type == "Constant"}
-    for value in model.graph.input:
-        constants.pop(value.name, None)
-    for node in nodes:
+    constants = walk.constants_of(model)
+    for node in walk.all_nodes(model):
         if node.op_type.removesuffix("Like") in _RANDOM_OPS:
             return f"node {walk.describe(node)}"
         if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:

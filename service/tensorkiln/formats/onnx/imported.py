@@ -10,7 +10,7 @@ from tensorkiln.documents import MODEL_FILE, Device, Options
 from tensorkiln.errors import InvalidModel, UnsupportedOp
 from tensorkiln.formats import refusals
 from tensorkiln.formats.onnx import effects, interface, repairs, validate, weights
-from tensorkiln.formats.onnx.repairs import integers, opsets
+from tensorkiln.formats.onnx.repairs import integers, opsets, reductions
 from tensorkiln.formats.original import Context
 from tensorkiln.formats.unpack import Upload
 from tensorkiln.runtimes.ort import OrtEngine, explain
@@ -27,10 +27,18 @@ class Imported:
     """The model with no optimization at all."""
 
 
-def import_onnx(model: onnx.ModelProto, name: str, upload: Upload, context: Context) -> Imported:
-    """Takes over `model`, which came from `upload[name]`."""
+def import_onnx(
+    model: onnx.ModelProto,
+    name: str,
+    upload: Upload,
+    context: Context,
+    converted_from: str | None = None,
+) -> Imported:
+    """Takes over `model`, which came from `upload[name]`. `converted_from` names a framework."""
     folder = Path(tempfile.mkdtemp(dir=context.folder))
     labels = _normalize(model, name, upload, context.options, folder)
+    if converted_from:
+        reductions.match_framework(model, converted_from)
     return _load(model, labels, folder, context.device, context.cores)
 
 

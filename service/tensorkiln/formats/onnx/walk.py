@@ -73,6 +73,16 @@ def weight_names(graph: onnx.GraphProto) -> set[str]:
     return {tensor.name for tensor in (*graph.initializer, *sparse)}
 
 
+def constants_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """The tensors of Constant nodes, and the weights that no request can replace."""
+    inputs = {value.name for value in model.graph.input}
+    constants = {each.name: each for each in model.graph.initializer if each.name not in inputs}
+    for node in all_nodes(model):
+        if node.op_type == "Constant" and (tensor := attribute(node, "value")):
+            constants[node.output[0]] = tensor
+    return constants
+
+
 def given_names(graph: onnx.GraphProto) -> set[str]:
     return weight_names(graph) | {value.name for value in graph.input}
 

@@ -25,6 +25,10 @@ class OtherResults(InferenceFailed):
     """The model ran, but what it gave has another structure than its signature."""
 
 
+class Raised(InferenceFailed):
+    """The script itself raised an exception, as an `assert` does."""
+
+
 def has_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
@@ -83,7 +87,9 @@ class TorchEngine:
         except InferenceFailed:
             raise
         except Exception as error:
-            raise InferenceFailed(f"the model rejected these inputs: {explain(error)}") from None
+            raised = isinstance(error, torch.jit.Error) and graphs.STOPPED not in str(error)
+            kind = Raised if raised else InferenceFailed
+            raise kind(f"the model rejected these inputs: {explain(error)}") from None
 
     def arguments(self, inputs: Tensors) -> list[Any]:
         pairs = zip(self.interface.arguments, self._defaults, strict=True)

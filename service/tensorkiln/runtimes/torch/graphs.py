@@ -17,11 +17,12 @@ def check(x: Tensor, states: List[Tensor], weights: List[Tensor], layers: int, b
         if state.size() != wanted:
             raise ValueError("a recurrent state must be {}, not {}".format(wanted, state.size()))
 """
+STOPPED = "a loop ran for too long"
 # A short loop is never stopped, however slow a busy machine makes it.
-_LOOP_CHECK = """
+_LOOP_CHECK = f"""
 def check(turn: int, running: Tensor):
     if turn > 256 and not bool(running):
-        raise ValueError("a loop ran for too long")
+        raise ValueError("{STOPPED}")
 """
 
 

@@ -1,6 +1,7 @@
 """Ops that tf2onnx lacks, or gets wrong for some values."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,17 @@ from tf2onnx.onnx_opset.logical import GreaterLess
 from tf2onnx.onnx_opset.math import FloorDiv, FloorMod
 from tf2onnx.onnx_opset.tensor import GatherV2, OneHot, TopKV2
 
+from tensorkiln.formats import near_zero
+
 
 def _erfc(graph: Any, node: Any, *_: Any) -> None:
     """Keras computes GELU with it."""
     _become(graph, node, "Sub", _like(graph, node, 1), _make(graph, "Erf", node.input[0]))
+
+
+def _by_formula(formula: Callable[..., Any], graph: Any, node: Any, *_: Any) -> None:
+    result = formula(partial(_make, graph), partial(_like, graph, node), node.input[0])
+    _become(graph, node, "Identity", result)
 
 
 def _floor_div(graph: Any, node: Any, *_: Any) -> None:
@@ -104,11 +112,13 @@ def _become(graph: Any, node: Any, op: str, *inputs: str) -> None:
 
 HANDLERS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "Erfc": (_erfc, []),
+    "Expm1": (partial(_by_formula, near_zero.expm1), []),
     "FloorDiv": (_floor_div, []),
     "FloorMod": (_floor_mod, []),
     "GatherV2": (_gather, []),
     "Greater": (_compare, []),
     "Less": (_compare, []),
+    "Log1p": (partial(_by_formula, near_zero.log1p), []),
     "OneHot": (_one_hot, []),
     "Select": (_select, []),
     "SelectV2": (_select, []),

@@ -10,10 +10,10 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 import torch
-from torch.onnx._internal.torchscript_exporter.symbolic_opset9 import _floor_divide
 
 from tensorkiln.documents import MODEL_FILE
 from tensorkiln.formats.original import Conversion, Unconvertible
+from tensorkiln.formats.torch.convert import handlers
 from tensorkiln.formats.torch.convert.flat import flat_module
 from tensorkiln.formats.torch.interface.ports import Port
 from tensorkiln.formats.torch.walk import is_tensor
@@ -21,11 +21,7 @@ from tensorkiln.runtimes.torch import TorchEngine, explain
 from tensorkiln.runtimes.torch.calls import leaves_of, name_results, to_tensor
 from tensorkiln.tensors import FREE, Signature, Tensors, TensorSpec
 
-_OPSET = 20
-
-# The first exporter rounds these toward zero, which only a negative operand would show.
-for _op in ("aten::floor_divide", "aten::floordiv"):
-    torch.onnx.register_custom_op_symbolic(_op, _floor_divide, _OPSET)
+handlers.register_for_scripts()
 
 
 class Exporter:
@@ -63,7 +59,7 @@ class Exporter:
                 *self._flat(example),
                 str(path),
                 dynamo=False,
-                opset_version=_OPSET,
+                opset_version=handlers.OPSET,
                 input_names=[spec.name for spec in signature.inputs],
                 output_names=[spec.name for spec in signature.outputs],
                 dynamic_axes=axes,
@@ -102,7 +98,8 @@ def _export(program: Any, signature: Signature, results: list[str], folder: Path
             program,
             input_names=[spec.name for spec in signature.inputs],
             output_names=results,
-            opset_version=_OPSET,
+            opset_version=handlers.OPSET,
+            custom_translation_table=handlers.for_programs(),
             verbose=False,
         )
         exported.save(folder / MODEL_FILE)

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from tensorkiln.formats.reach import reachable
 from tensorkiln.formats.torch.interface.ports import Port
+from tensorkiln.formats.torch.walk import is_tensor
 from tensorkiln.tensors import FREE, Shape
 
 _KEEP_TYPE = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "slice", "select"}
@@ -18,6 +20,7 @@ _INDEXES = {("embedding", 1), ("embedding_bag", 1), ("index_select", 2), ("gathe
 _INDEXES |= {("one_hot", 0), ("_pack_padded_sequence", 1)}
 _CONDITIONS = {("masked_fill", 1), ("masked_fill_", 1), ("where", 0), ("masked_select", 1)}
 _CONDITIONS |= {("bitwise_not", 0)}
+_ORDERS = {"lt", "le", "gt", "ge"}
 # The axis of the weight that meets the features.
 _FEATURE_AXES = {"linear": 1, "matmul": 0, "mm": 0, "addmm": 0, "lstm": 1, "gru": 1}
 _FEATURE_AXES |= {"conv1d": 1, "conv2d": 1, "conv3d": 1, "_convolution": 1, "conv_transpose2d": 0}
@@ -59,6 +62,27 @@ def parts_of(values: list[Any]) -> dict[int | str, list[Any]]:
             if key is not None:
                 parts.setdefault(key, []).append(use.user.output())
     return parts
+
+
+def asserted_sizes(graph: Any) -> set[int] | None:
+    """The bounds in the author's own asserts. None if there are no such asserts."""
+    conditions = [
+        branch.input()
+        for node in graph.findAllNodes("prim::RaiseException")
+        # PyTorch's layers raise for what their ops could not compute anyway.
+        if "code/__torch__/torch/" not in node.sourceRange()
+        and (branch := node.owningBlock().owningNode())
+        and branch.kind() == "prim::If"
+    ]
+
+    def operands(value: Any) -> list[Any]:
+        node = value.node()
+        ends = (end for block in node.blocks() for end in block.outputs())
+        return [each for each in (*node.inputs(), *ends) if not is_tensor(each)]
+
+    tests = (value.node() for value in reachable(conditions, operands))
+    bounds = (each.toIValue() for test in tests if _op(test) in _ORDERS for each in test.inputs())
+    return {bound for bound in bounds if type(bound) is int} if conditions else None
 
 
 def _named_type(name: str) -> str | None:

@@ -11,7 +11,7 @@ ROWS = 2
 
 # With every size at `ROWS`, all ties between sizes hold, whatever they are.
 _USUAL_SIZES = (8, ROWS, 32, 28, 64, 224, 128, 256, 512, 1, 1024, 16000)
-_MOST_ELEMENTS = 2**22
+MOST_ELEMENTS = 2**22
 _MOST_COMBINATIONS = 100
 
 
@@ -44,7 +44,7 @@ def guessed_inputs(ports: Sequence[Port], layered: bool) -> Iterator[Tensors]:
         for own, size, chosen, whole in itertools.product(types, sizes, all_ranks, wholes):
             options = [_shapes(port, rank, size) for port, rank in zip(ports, chosen, strict=True)]
             for shapes in itertools.islice(itertools.product(*options), 16):
-                small = all(math.prod(shape) <= _MOST_ELEMENTS for shape in shapes)
+                small = all(math.prod(shape) <= MOST_ELEMENTS for shape in shapes)
                 if (small or size <= ROWS) and (own, shapes, whole) not in seen:
                     seen.add((own, shapes, whole))
                     yield {

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.torch.interface import guesses
 from tensorkiln.formats.torch.interface.ports import Port, resized
+from tensorkiln.runtimes.torch import Raised
 from tensorkiln.tensors import FREE, Tensors, TensorSpec
 
 Axis: TypeAlias = tuple[str, int]
@@ -24,6 +25,8 @@ class Survey:
         self._run = run
         self._layered = layered
         self._free: set[Axis] = set()
+        self._ties: list[Sequence[Axis]] = []
+        """The free axes, in the groups in which they change."""
         self._any_rank: set[str] = set()
         required = [port for port in ports if not port.optional]
         known = any(map(self._keep, guesses.known_inputs(required)))
@@ -32,6 +35,26 @@ class Survey:
             self._vary_sizes(required, trade=not known)
             self._add_optional([port for port in ports if port.optional])
         self.inputs = tuple(map(self._spec, ports))
+
+    def refusals(self, bounds: set[int]) -> Iterator[Tensors]:
+        """Inputs that trip an assert, with a free size near its own or near one of `bounds`."""
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        for group in self._ties:
+            base, (name, axis) = self.examples[0], group[0]
+            own, elements = base[name].shape[axis], sum(array.size for array in base.values())
+            for size in sorted({each + step for each in (own, *bounds) for step in (-1, 0, 1)}):
+                fits = 0 < elements * size <= guesses.MOST_ELEMENTS * own
+                if fits and time.monotonic() < deadline:
+                    inputs = _with_sizes(base, dict.fromkeys(group, size))
+                    if self._raises(inputs):
+                        yield inputs
+
+    def _raises(self, inputs: Tensors) -> bool:
+        try:
+            self._run(_copied(inputs))
+        except InferenceFailed as error:
+            return isinstance(error, Raised)
+        return False
 
     def _guess(self, ports: Sequence[Port]) -> bool:
         deadline, doubtful = time.monotonic() + _SEARCH_SECONDS, None
@@ -81,6 +104,7 @@ class Survey:
             tries = itertools.product(_groups(axis, equal), others)
             for group, new in () if axis in self._free else tries:
                 if new > 0 and self._resize(dict.fromkeys(group, new)):
+                    self._ties.append(group)
                     self._name_tie(group)
                     break
         # A guess may be one way of many to reach a sum or a product of sizes.
@@ -91,10 +115,7 @@ class Survey:
 
     def _resize(self, sizes: dict[Axis, int]) -> bool:
         base = self.examples[0]
-        inputs = {
-            name: resized(array, {axis: n for (own, axis), n in sizes.items() if own == name})
-            for name, array in base.items()
-        }
+        inputs = _with_sizes(base, sizes)
         (name, axis), size = next(iter(sizes.items()))
         small, large = sorted((size, base[name].shape[axis]))
         keeps_rows = axis > 0 and large >= 2 * small and _has_rows(self.results[0], len(base[name]))
@@ -142,9 +163,16 @@ class Survey:
 
     def _try(self, inputs: Tensors) -> Tensors | None:
         try:
-            return self._run({name: array.copy() for name, array in inputs.items()})
+            return self._run(_copied(inputs))
         except InferenceFailed:
             return None
+
+
+def _with_sizes(inputs: Tensors, sizes: dict[Axis, int]) -> Tensors:
+    return {
+        name: resized(array, {axis: n for (own, axis), n in sizes.items() if own == name})
+        for name, array in inputs.items()
+    }
 
 
 def _has_rows(results: Tensors, rows: int) -> bool:
@@ -158,3 +186,8 @@ def _groups(axis: Axis, equal: list[Axis]) -> Iterator[tuple[Axis, ...]]:
     subsets = (s for n in range(1, len(others)) for s in itertools.combinations(others, n))
     partners = (alike, (), *itertools.islice(subsets, _MOST_TIES), tuple(others))
     return ((axis, *each) for each in dict.fromkeys(partners))
+
+
+def _copied(inputs: Tensors) -> Tensors:
+    """A model may write into its inputs."""
+    return {name: array.copy() for name, array in inputs.items()}

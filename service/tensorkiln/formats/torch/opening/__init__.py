@@ -46,6 +46,7 @@ def open_original(found: Found, context: Context) -> Original:
     engine.interface = replace(engine.interface, results=[*results], outputs=[*outputs])
 
     exporter = Exporter(engine, ports, lambda: _VARIES if runner.varies else prepared.blocker)
+    asserted = prepared.asserted_sizes
     random = effects.random_node(prepared.ops)
     return Original(
         runtime=runtime.NAME,
@@ -61,6 +62,7 @@ def open_original(found: Found, context: Context) -> Original:
         file=_save(prepared, engine, context.folder / ORIGINAL_FILE),
         watch=None if is_program else partial(probe.watch, found, context, engine),
         conversions=exporter.conversions(survey.inputs),
+        refused=[] if asserted is None else [*survey.refusals(asserted)],
         advice=None if random else _advice(survey),
         precision=prepared.floats.lower(),
         has_gpu=runtime.has_gpu(),

@@ -26,6 +26,8 @@ class Prepared:
     """For a model that no trial could run."""
     blocker: str | None = None
     """Why no conversion would be true to it."""
+    asserted_sizes: set[int] | None = None
+    """None if it has no asserts for an exporter to drop."""
 
 
 def float_type(weights: Iterable[Any]) -> str:

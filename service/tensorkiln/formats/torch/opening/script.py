@@ -14,6 +14,7 @@ from tensorkiln.formats.torch import effects, inference_mode, validate
 from tensorkiln.formats.torch.convert.blockers import script_blocker
 from tensorkiln.formats.torch.interface import PYTHON_TYPES, input_names
 from tensorkiln.formats.torch.interface.arguments import Layout
+from tensorkiln.formats.torch.interface.clues import asserted_sizes
 from tensorkiln.formats.torch.opening.prepared import Prepared, float_type
 from tensorkiln.formats.torch.read import read, refusing
 from tensorkiln.formats.torch.read.traced import traced_inputs
@@ -59,6 +60,7 @@ def prepare_script(found: Found, context: Context) -> Prepared:
         save=partial(torch.jit.save, module),
         declared_results=partial(_declared_results, schema.returns[0].type, graph, floats),
         blocker=script_blocker(graph),
+        asserted_sizes=asserted_sizes(graph),
     )
 
 
