@@ -9,13 +9,15 @@ import onnx
 import pytest
 
 from tensorkiln.compiler import tuning, workshop
-from tensorkiln.compiler.job import ENGINE_FOLDER, Task
+from tensorkiln.compiler.job import ENGINE_FOLDER, IMPORT_ARTEFACTS, Task
 from tensorkiln.compiler.journal import Journal
 from tensorkiln.compiler.pipeline import Compilation
 from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.compiler.tuning import contest, cpu
 from tensorkiln.documents import Options, Part, UploadLimits
 from tensorkiln.errors import VerificationFailed
+from tensorkiln.formats.onnx import sketch
+from tensorkiln.graph.document import Graph, file_of
 from tensorkiln.runtimes import gpu, ort
 from tests.networks import assert_close, floats, mlp, model, reference
 
@@ -124,6 +126,22 @@ def test_openvino_is_spared_a_graph_that_it_would_take_minutes_over(compile_here
     built = compile_here(fan(1001), thorough=True)
     (openvino,) = (each for each in built.report.candidates if each.runtime == "openvino")
     assert "too long" in openvino.rejected
+
+
+def test_a_graph_of_many_branches_is_drawn_with_the_types_seen_in_a_run(
+    compile_here, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(sketch, "_MOST_TYPE_COPIES", 0)
+    monkeypatch.delattr(onnx.shape_inference, "infer_shapes")
+    graph = """(float[3] x, bool go) => (float[3] y) {
+        inner = Neg(x)
+        y = If(go) <
+            then_branch = a () => (float[3] p) { p = Sin(inner) },
+            else_branch = b () => (float[3] q) { q = Cos(inner) }>
+    }"""
+    compile_here(model(graph))
+    edges = Graph.read(tmp_path / IMPORT_ARTEFACTS / file_of("imported")).edges
+    assert {(e.datatype, len(e.shape)) for e in edges if e.tensor == "inner"} == {("FP32", 1)}
 
 
 def test_no_trial_makes_a_large_batch_of_large_answers(compile_here, monkeypatch):
