@@ -109,6 +109,13 @@ def test_reshape_and_max_batch_size_are_honoured_and_other_settings_named(server
     assert note in server.log
 
 
+def test_a_reshape_holds_where_a_helper_process_parses_the_request(server):
+    tensor = '{"name": "x", "datatype": "FP32", "shape": [2, 1], "data": [1, 2]}'
+    body = f'{{"inputs": [{tensor}{" " * (5 << 20)}]}}'
+    [output] = server.http.post("/v2/models/reshaped/infer", content=body).json()["outputs"]
+    assert (output["shape"], output["data"]) == ([2, 1], [3, 6])
+
+
 @pytest.mark.parametrize("name", ["reshaped", "script"])
 def test_the_example_has_the_names_and_shapes_of_the_configuration(server, name):
     example = server.http.get(f"/v2/models/{name}/example").raise_for_status()

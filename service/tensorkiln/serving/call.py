@@ -1,16 +1,18 @@
 """The life of one request, from its admission to its reply."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from tensorkiln.errors import DeadlineExceeded, KilnError, Overloaded, TooLarge
-from tensorkiln.protocols.codec import Codec, Decoded, OtherSignature
+from tensorkiln.protocols.codec import Decoded, OtherSignature
 from tensorkiln.protocols.oip.grpc_wire import InferRequest
 from tensorkiln.serving.batch import Job, Result
+from tensorkiln.serving.bound_codec import BoundCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
 from tensorkiln.serving.counters import PENDING, PENDING_BYTES
 from tensorkiln.serving.limits import TRIFLE_BYTES
@@ -29,7 +31,7 @@ class Call(msgspec.Struct, eq=False):
     """A request that was let in. It is decoded, run and encoded, unless it ends sooner."""
 
     endpoint: "Endpoint"
-    codec: Codec[Any, Any]
+    codec: BoundCodec
     message: Any
     size: int
     reply: Callable[[Any], None] | None
@@ -53,8 +55,7 @@ class Call(msgspec.Struct, eq=False):
         if size > AT_ONCE_TEXT:
             text = _text_in(message, endpoint.takes_strings)
             if text > AT_ONCE_TEXT or size > ON_LOOP_BYTES:
-                work = endpoint.converter.convert(self.codec, "decode", (message,), size, text)
-                self._convert(work, self._decoded)
+                self._convert(partial(self.codec.decode, message), size, text, self._decoded)
                 return
         try:
             self._decoded(self.codec.decode(message))
@@ -85,9 +86,8 @@ class Call(msgspec.Struct, eq=False):
         if request.timeout:
             self._shorten(request.timeout, first=request.priority == 1)
         self.message, self.form, self.binary = None, request.form, request.binary
-        inputs = endpoint.binding.inward(request.inputs) if endpoint.binding else request.inputs
         self.job = endpoint.traffic.scheduler.submit(
-            endpoint.batcher, inputs, self._ran, request.priority
+            endpoint.batcher, request.inputs, self._ran, request.priority
         )
 
     def _shorten(self, timeout: float, *, first: bool) -> None:
@@ -103,7 +103,7 @@ class Call(msgspec.Struct, eq=False):
         if isinstance(outputs, Exception):
             self._fail(outputs)
             return
-        endpoint, size, text = self.endpoint, 0, 0
+        size = text = 0
         for array in outputs.values():
             size += array.nbytes
             if not self.binary or array.dtype.hasobject:
@@ -112,12 +112,9 @@ class Call(msgspec.Struct, eq=False):
             self._check_size(size)
             if size > self.size + TRIFLE_BYTES:
                 self._grow(size - self.size)
-            if endpoint.binding:
-                outputs = endpoint.binding.outward(outputs)
             if text > AT_ONCE_TEXT or size > ON_LOOP_BYTES:
-                arguments = outputs, self.form
-                work = endpoint.converter.convert(self.codec, "encode", arguments, size, text)
-                self._convert(work, self._encoded)
+                work = partial(self.codec.encode, outputs, self.form)
+                self._convert(work, size, text, self._encoded)
             else:
                 self._encoded(self.codec.encode(outputs, self.form))
         except Exception as error:
@@ -149,7 +146,9 @@ class Call(msgspec.Struct, eq=False):
                 f"the answer takes {size} bytes, over the limit of {limit} that --max-response sets"
             )
 
-    def _convert(self, work: Coroutine[Any, Any, Any], then: Callable[[Any], None]) -> None:
+    def _convert(
+        self, work: Callable[[], Any], size: int, text: int, then: Callable[[Any], None]
+    ) -> None:
         def converted(task: asyncio.Task[Any]) -> None:
             if not task.cancelled():
                 self.conversion = None
@@ -160,7 +159,7 @@ class Call(msgspec.Struct, eq=False):
                 except Exception as error:
                     self._fail(error)
 
-        self.conversion = asyncio.create_task(work)
+        self.conversion = asyncio.create_task(self.endpoint.converter.convert(work, size, text))
         self.conversion.add_done_callback(converted)
 
     def _fail(self, error: Exception) -> None:
@@ -186,7 +185,7 @@ class Call(msgspec.Struct, eq=False):
             self._fail(error)
             return
         self._leave()
-        self.endpoint, self.codec = other, other.codec(type(self.codec))
+        self.endpoint, self.codec = other, other.codec(self.codec.kind)
         self.begin()
 
     def _end(self, answer: Any) -> None:

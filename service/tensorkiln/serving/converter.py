@@ -6,11 +6,9 @@ size takes turns on the loop, and the largest goes to a helper process.
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from time import monotonic, thread_time
-from typing import Any, Literal
+from typing import Any
 
-from tensorkiln.protocols.codec import Codec, Contract
 from tensorkiln.serving.helpers import Helpers
 
 AT_ONCE_TEXT = 1 << 14
@@ -29,21 +27,13 @@ class Converter:
     so models take turns.
     """
 
-    def __init__(self, contract: Contract, helpers: Helpers, turn_on_loop: asyncio.Lock) -> None:
-        self._contract, self._helpers, self._turn_on_loop = contract, helpers, turn_on_loop
+    def __init__(self, helpers: Helpers, turn_on_loop: asyncio.Lock) -> None:
+        self._helpers, self._turn_on_loop = helpers, turn_on_loop
         self._place, self._places_at_helpers = asyncio.Lock(), asyncio.Semaphore(helpers.most)
         self._wary_until = 0.0
 
-    async def convert(
-        self,
-        codec: Codec[Any, Any],
-        method: Literal["decode", "encode"],
-        arguments: tuple[Any, ...],
-        size: int,
-        text: int,
-    ) -> Any:
-        """Call the codec on a message of `size` bytes, `text` of them as text."""
-        work = partial(getattr(codec, method), *arguments)
+    async def convert(self, work: Callable[[], Any], size: int, text: int) -> Any:
+        """`work` decodes or encodes `size` bytes, `text` of them as text. It may be pickled."""
         if not self._needs_helper(text):
             if size > ON_LOOP_BYTES:
                 return await asyncio.to_thread(work)
@@ -53,9 +43,7 @@ class Converter:
                 if not self._needs_helper(text):
                     return self._timed(work)
         async with self._places_at_helpers:
-            return await self._helpers.call(
-                partial(_convert, type(codec), self._contract, method, arguments)
-            )
+            return await self._helpers.call(work)
 
     def _needs_helper(self, text: int) -> bool:
         return text > (_WARY_BYTES if monotonic() < self._wary_until else ON_LOOP_BYTES)
@@ -67,10 +55,3 @@ class Converter:
         finally:
             if thread_time() - before > _SLOW_SECONDS:
                 self._wary_until = monotonic() + _WARY_SECONDS
-
-
-def _convert(
-    kind: type[Codec[Any, Any]], contract: Contract, method: str, arguments: tuple[Any, ...]
-) -> object:
-    """A codec cannot be pickled, so a helper makes its own."""
-    return getattr(kind(contract), method)(*arguments)

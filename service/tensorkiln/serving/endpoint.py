@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from tensorkiln.errors import InvalidRequest, NotReady, Overloaded, listing
 from tensorkiln.protocols.codec import Codec, Contract, HttpCodec, ReplyBody
 from tensorkiln.serving.batcher import Batcher
+from tensorkiln.serving.bound_codec import BoundCodec
 from tensorkiln.serving.call import Call
 from tensorkiln.serving.converter import Converter
 from tensorkiln.serving.counters import PENDING, PENDING_BYTES
-from tensorkiln.serving.express import BoundCodec, Express
+from tensorkiln.serving.express import Express
 from tensorkiln.serving.traffic import Traffic
 from tensorkiln.store.versions import Version
 
@@ -61,11 +62,11 @@ class Endpoint:
             traffic.settings.max_elements,
             traffic.settings.max_json_depth,
         )
-        self.converter = Converter(self.contract, traffic.helpers, traffic.turn_on_loop)
+        self.converter = Converter(traffic.helpers, traffic.turn_on_loop)
         self.takes_strings = any(spec.datatype == "BYTES" for spec in self.signature.inputs)
         self.signatures = Signatures(version.signature_name)
         self._longest_wait = min(traffic.settings.max_wait, traffic.settings.request_timeout / 2)
-        self._codecs: dict[type, Codec[Any, Any]] = {}
+        self._codecs: dict[type, BoundCodec] = {}
         self._expresses: dict[type, Express] = {}
 
     def admit(self, size: int) -> None:
@@ -122,17 +123,17 @@ class Endpoint:
         reply: Callable[[ReplyBody | Exception], None],
     ) -> bool:
         """Take a small request by the express, if it is of a kind that goes that way."""
-        express = self._expresses.get(kind) or self._open_express(kind)
+        if (express := self._expresses.get(kind)) is None:
+            express = self._expresses[kind] = Express(
+                self.codec(kind), self.batcher, self.tally, self.traffic.settings.max_response
+            )
         return express.offer(body, json_length, reply, self.submit)
 
     def all_signatures(self) -> dict[str, "Endpoint"]:
         """Every signature that the version serves, this one first."""
         return {self.signatures.served: self} | self.signatures.others
 
-    def codec(self, kind: type[Codec[Any, Any]]) -> Codec[Any, Any]:
-        return self._codecs.get(kind) or self._codecs.setdefault(kind, kind(self.contract))
-
-    def _open_express(self, kind: type[HttpCodec]) -> Express:
-        codec = BoundCodec(self.codec(kind), self.binding) if self.binding else self.codec(kind)
-        express = Express(kind, codec, self.batcher, self.tally, self.traffic.settings.max_response)
-        return self._expresses.setdefault(kind, express)
+    def codec(self, kind: type[Codec[Any, Any]]) -> BoundCodec:
+        if kind not in self._codecs:
+            self._codecs[kind] = BoundCodec(kind, self.contract, self.binding)
+        return self._codecs[kind]

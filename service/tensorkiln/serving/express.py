@@ -10,17 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensorkiln.errors import KilnError
-from tensorkiln.facade import Binding
-from tensorkiln.protocols.codec import Body, Decoded, HttpCodec, OtherSignature, ReplyBody
+from tensorkiln.protocols.codec import Body, HttpCodec, OtherSignature, ReplyBody
 from tensorkiln.protocols.stencils import BinaryStencil, JsonStencil, Misfit, ReplyStencil
 from tensorkiln.serving.batcher import Batcher
+from tensorkiln.serving.bound_codec import BoundCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.counters import Tally
 from tensorkiln.serving.lanes import Lane
-from tensorkiln.tensors import Tensors
 
 Reply: TypeAlias = Callable[[ReplyBody | Exception], None]
 Submit: TypeAlias = Callable[[type[HttpCodec], Body, int, Reply], object]
@@ -30,22 +29,6 @@ _MOST_LOADS = 4
 _PATIENCE_SECONDS = 0.025
 # Cutting stencils costs as much as a hundred requests, so it is tried ever more rarely.
 _FIRST_TRY, _RAREST_TRY = 8, 1 << 14
-
-
-@dataclass(frozen=True)
-class BoundCodec:
-    """A codec for the tensors as the engine knows them, where clients know them otherwise."""
-
-    codec: HttpCodec
-    binding: Binding
-
-    def decode(self, message: Body) -> Decoded:
-        request = self.codec.decode(message)
-        request.inputs = self.binding.inward(request.inputs)
-        return request
-
-    def encode(self, outputs: Tensors, form: Any) -> ReplyBody:
-        return self.codec.encode(self.binding.outward(outputs), form)
 
 
 @dataclass(slots=True)
@@ -70,10 +53,10 @@ class Express:
     """One endpoint's, for one protocol."""
 
     def __init__(
-        self, kind: type[HttpCodec], codec: HttpCodec, batcher: Batcher, tally: Tally, most: int
+        self, codec: BoundCodec, batcher: Batcher, tally: Tally, most_reply_bytes: int
     ) -> None:
-        self._kind, self._codec, self._batcher, self._tally = kind, codec, batcher, tally
-        self._most_reply_bytes = most
+        self._codec, self._batcher, self._tally = codec, batcher, tally
+        self._most_reply_bytes = most_reply_bytes
         self._loads: list[_Load] = []
         self._call_soon = asyncio.get_running_loop().call_soon
         self._misses, self._next_try = 0, _FIRST_TRY
@@ -135,7 +118,7 @@ class Express:
             except Exception:
                 load.picky = load.commas is not None
                 for body, reply in zip(bodies[part], replies[part], strict=True):
-                    submit(self._kind, (body, load.json_length), len(body), reply)
+                    submit(self._codec.kind, (body, load.json_length), len(body), reply)
             else:
                 for reply, answer in zip(replies[part], answers, strict=True):
                     reply(answer)
