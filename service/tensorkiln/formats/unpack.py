@@ -17,10 +17,14 @@ from tensorkiln.formats.archives import DAMAGE, GZIP, TAR, ZIP, Room
 Upload: TypeAlias = dict[str, Path]
 """Each file by the relative name that the user gave it."""
 
+PREAMBLE = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+"
+"""What may come first in each of the text formats: a byte-order mark, blank lines and comments."""
+
 
 def head_of(path: Path) -> bytes:
+    """Enough to reach past a licence at the top of a text."""
     with path.open("rb") as file:
-        return file.read(1024)
+        return file.read(1 << 16)
 
 
 def refuse_oversized_zips(upload: Upload, limits: UploadLimits) -> None:

@@ -12,17 +12,16 @@ from tensorkiln.errors import InvalidModel
 from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.strangers import identify
-from tensorkiln.formats.unpack import Upload, head_of
+from tensorkiln.formats.unpack import PREAMBLE, Upload, head_of
 
 _PROTOBUF_LIMIT = 2**31
 # The IR version, then the tag of another of a model's fields.
 _BINARY = rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]"
-_FIELDS = r"ir_?[vV]ersion|opset_?[iI]mport|producer_?[nN]ame|doc_?[sS]tring|graph"
-_COMMENTS = r"(?:\s|#[^\n]*\n)*+"
+_FIELDS = rb"ir_?[vV]ersion|opset_?[iI]mport|producer_?[nN]ame|doc_?[sS]tring|graph"
 _TEXT_FORMS = {
-    "json": rf'\s*\{{\s*"(?:{_FIELDS})"',
-    "textproto": rf"{_COMMENTS}(?:{_FIELDS})\s*[:{{]",
-    "onnxtxt": rf"{_COMMENTS}(?:<{_COMMENTS}\w+\s*:|[^\s(]+\s*\([^{{]*\)\s*=>)",
+    "json": PREAMBLE + rb'\{\s*"(?:%b)"' % _FIELDS,
+    "textproto": PREAMBLE + rb"(?:%b)\s*[:{]" % _FIELDS,
+    "onnxtxt": PREAMBLE + rb"(?:<%b\w+\s*:|[^\s(]+\s*\([^{]*\)\s*=>)" % PREAMBLE,
 }
 _NOT_PARSED = (
     DecodeError,
@@ -52,17 +51,16 @@ def recognize(upload: Upload) -> Found | None:
 
 
 def _encoding_of(path: Path) -> str | None:
-    if re.match(_BINARY, head_of(path)):
+    head = head_of(path)
+    if re.match(_BINARY, head):
         return "protobuf"
     if identify(path):
         return None
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        start = file.read(1 << 16)
     for encoding, pattern in _TEXT_FORMS.items():
-        if re.match(pattern, start):
+        if re.match(pattern, head):
             return encoding
     # Protobuf's fields may come in any order, and a model may lack its IR version.
-    if start[:1] in ("\x12", "\x3a", "\x42"):
+    if head[:1] in (b"\x12", b"\x3a", b"\x42"):
         with suppress(InvalidModel):
             return "protobuf" if _parse(path, "protobuf").graph.output else None
     return None

@@ -2,18 +2,16 @@
 
 import posixpath
 import re
+from pathlib import Path
 
 from tensorkiln.errors import UnknownFormat
 from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
-from tensorkiln.formats.unpack import Upload, head_of
-
-KERAS_CONFIG = "config.json"
+from tensorkiln.formats.unpack import PREAMBLE, Upload, head_of
 
 _LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
-_COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+"
-_GRAPH_TEXT = _COMMENTS + rb"(?:node|library|versions)\s*:?\s*[{<\[]"
-_SAVED_MODEL_TEXT = _COMMENTS + rb"(?:saved_model_schema_version|meta_graphs)\s*[:{<]"
+_GRAPH_TEXT = PREAMBLE + rb"(?:node|library|versions)\s*:?\s*[{<\[]"
+_SAVED_MODEL_TEXT = PREAMBLE + rb"(?:saved_model_schema_version|meta_graphs)\s*[:{<]"
 TEXT_PROTO = _GRAPH_TEXT + b"|" + _SAVED_MODEL_TEXT
 
 # In order of precedence, since an export often has other forms of the model lying beside it.
@@ -29,10 +27,10 @@ _MARKS = {
 
 def recognize(upload: Upload) -> Found | None:
     """A `.keras` file is found once unpacked, by its config."""
-    heads = {name: head_of(path) for name, path in upload.items()}
+    formats = {name: _format_of(path) for name, path in upload.items()}
     configs = [name for name in upload if _is_keras_config(name, upload)]
-    for format_, mark in _MARKS.items():
-        names = [name for name, head in heads.items() if re.match(mark, head, re.S)]
+    for format_ in _MARKS:
+        names = [name for name, own in formats.items() if own == format_]
         if names := (configs if format_ == "keras" and configs else names):
             return Found("tensorflow", format_, upload, _newest(names))
     if any(re.search(r"\.data-\d{5}-of-\d{5}$", name) for name in upload):
@@ -43,10 +41,15 @@ def recognize(upload: Upload) -> Found | None:
     return None
 
 
+def _format_of(path: Path) -> str | None:
+    head = head_of(path)
+    return next((format_ for format_, mark in _MARKS.items() if re.match(mark, head, re.S)), None)
+
+
 def _is_keras_config(name: str, upload: Upload) -> bool:
     folder, base = posixpath.split(name)
     weights = (posixpath.join(folder, f"model.weights.{kind}") for kind in ("h5", "npz"))
-    return base == KERAS_CONFIG and any(each in upload for each in weights)
+    return base == "config.json" and any(each in upload for each in weights)
 
 
 def _newest(names: list[str]) -> str:

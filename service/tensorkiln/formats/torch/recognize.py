@@ -10,13 +10,13 @@ from tensorkiln.errors import CompileError, UnknownFormat, UnsafeModel
 from tensorkiln.formats import refusals
 from tensorkiln.formats.archives import DAMAGE, ZIP, zip_pieces
 from tensorkiln.formats.original import Found
-from tensorkiln.formats.unpack import Upload, head_of
+from tensorkiln.formats.unpack import PREAMBLE, Upload, head_of
 
 Kind: TypeAlias = Literal["script", "ir", "program", "weights", "module", "compiled"]
 
 _FORMATS: dict[Kind, str] = {"script": "torchscript", "ir": "torchscript", "program": "pt2"}
 
-_IR = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*graph\s*\(\s*[%)]")
+_IR = re.compile(PREAMBLE + rb"graph\s*\(\s*[%)]")
 # What `torch.save` began with before it wrote zip archives.
 _BARE_PICKLE = re.compile(rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8", re.S)
 _PICKLE_HEAD = 1 << 16
@@ -45,8 +45,7 @@ def kind_of(path: Path) -> Kind | None:
     if _IR.match(head):
         return "ir"
     if _BARE_PICKLE.match(head):
-        with path.open("rb") as file:
-            return _pickled(file.read(_PICKLE_HEAD))
+        return _pickled(head)
     if not re.match(ZIP, head):
         return None
     try:
