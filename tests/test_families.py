@@ -1,6 +1,8 @@
 """What the three families of formats have in common."""
 
+import io
 import sys
+import tarfile
 
 import pytest
 
@@ -36,3 +38,15 @@ def test_without_the_extra_the_install_command_is_given(tmp_path, monkeypatch, e
     found = detected(TEXTS[extra], tmp_path)
     with pytest.raises(FormatNotInstalled, match=rf"needs {module}.*pip install .*\[{extra}\]"):
         families.check_size(found, LIMITS)
+
+
+def test_a_hard_link_in_a_tar_is_a_file(tmp_path):
+    """Or else the newest version would be passed over, where it shares a file with an older."""
+    graph = b"saved_model_schema_version: 1"
+    older, newer = tarfile.TarInfo("1/saved_model.pbtxt"), tarfile.TarInfo("2/saved_model.pbtxt")
+    older.size, newer.type, newer.linkname = len(graph), tarfile.LNKTYPE, older.name
+    with tarfile.open(tmp_path / "model", "w:gz") as archive:
+        archive.addfile(older, io.BytesIO(graph))
+        archive.addfile(newer)
+    found = detect({"model": tmp_path / "model"}, tmp_path / "unpacked", LIMITS)
+    assert (found.name, found.path.read_bytes()) == (newer.name, graph)

@@ -18,8 +18,8 @@ from pydantic import ByteSize
 from tensorkiln.documents import UploadLimits
 from tensorkiln.errors import CompileLimit, InvalidModel
 
-Members: TypeAlias = Iterator[tuple[str, Iterator[bytes]]]
-"""The name of each file, and its content in pieces."""
+Members: TypeAlias = Iterator[tuple[str, Iterator[bytes] | str]]
+"""The name of each file, and its content in pieces or the name of an earlier file with it."""
 
 ZIP, GZIP, TAR = rb"PK\x03\x04", rb"\x1f\x8b", rb"(?s:.{257})ustar"
 
@@ -88,14 +88,14 @@ def zip_members(path: Path) -> Members:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.filename.endswith(("/", "\\")):
-                yield member.filename, zip_pieces(archive, member.filename)
+                yield member.filename, zip_pieces(archive, member)
 
 
-def zip_pieces(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+def zip_pieces(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     size = _PIECE
-    with archive.open(name) as content:
+    with archive.open(member) as content:
         # These expand all that one read gives them, and 4 KiB of bzip2 can hold 4 GiB.
-        if archive.getinfo(name).compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        if member.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
             size = content.MIN_READ_SIZE = 128  # type: ignore[attr-defined]
         yield from iter(partial(content.read, size), b"")
 
@@ -118,6 +118,8 @@ def tar_members(path: Path, room: Room, *, gzipped: bool) -> Members:
             archive.pax_headers = {}
             if member.isfile() and (content := archive.extractfile(member)):
                 yield member.name, iter(partial(content.read, _PIECE), b"")
+            elif member.islnk():
+                yield member.name, member.linkname
             elif member.issym():
                 raise InvalidModel(
                     f"{member.name!r} in the archive is a symbolic link; pack the files themselves "

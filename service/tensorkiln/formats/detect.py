@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorkiln.documents import UploadLimits
 from tensorkiln.errors import CompileError
-from tensorkiln.formats import strangers
+from tensorkiln.formats import unrecognized
 from tensorkiln.formats.families import FAMILIES
 from tensorkiln.formats.original import Found
 from tensorkiln.formats.unpack import Upload, refuse_oversized_zips, unpack
@@ -35,4 +35,4 @@ def detect(parts: Upload, folder: Path, limits: UploadLimits) -> Found:
                 found, failure = None, error
             if found:
                 return found
-    raise failure or strangers.refusal(upload)
+    raise failure or unrecognized.refusal(upload)

@@ -53,11 +53,15 @@ def unpack(parts: Upload, folder: Path, limits: UploadLimits) -> Upload:
     folder.mkdir()
     files: Upload = {}
     try:
-        for count, (name, pieces) in enumerate(members):
-            if not _is_litter(name := _normal(name)):
+        for count, (name, content) in enumerate(members):
+            if _is_litter(name := _normal(name)):
+                continue
+            if not isinstance(content, str):
                 files[name] = folder / str(count)
                 with files[name].open("wb") as copy:
-                    copy.writelines(pieces)
+                    copy.writelines(content)
+            elif twin := files.get(_normal(content)):
+                files[name] = twin
     except DAMAGE as error:
         raise InvalidModel(f"the archive is cut short, damaged or locked: {error}") from None
     return files

@@ -1,4 +1,4 @@
-"""What a graph does besides computing its outputs: running foreign code, drawing lots."""
+"""What a graph does besides computing its outputs: running foreign code, being random."""
 
 import onnx
 

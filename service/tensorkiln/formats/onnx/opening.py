@@ -21,14 +21,14 @@ def open_original(found: Found, context: Context) -> Original:
     return Original(
         runtime=ort.NAME,
         signature=imported.signature,
-        engine=_Impatient(imported.reference) if loops else imported.reference,
+        engine=_TrialRunner(imported.reference) if loops else imported.reference,
         hints=hints_of(model),
         random=effects.random_node(model),
         imported=imported,
     )
 
 
-class _Impatient:
+class _TrialRunner:
     """Made-up inputs can send a Loop round for ever."""
 
     def __init__(self, engine: ort.OrtEngine) -> None:

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 from tensorkiln.errors import InvalidModel
 from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Found
-from tensorkiln.formats.strangers import identify
 from tensorkiln.formats.unpack import PREAMBLE, Upload, head_of
+from tensorkiln.formats.unrecognized import identify
 
 _PROTOBUF_LIMIT = 2**31
 # The IR version, then the tag of another of a model's fields.

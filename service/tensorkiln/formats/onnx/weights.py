@@ -15,8 +15,8 @@ import onnx
 from tensorkiln.documents import MODEL_FILE, WEIGHTS_FILE
 from tensorkiln.errors import InvalidModel, UnsafeModel, listing
 from tensorkiln.formats.onnx.walk import all_tensors
-from tensorkiln.formats.strangers import identify
 from tensorkiln.formats.unpack import Upload
+from tensorkiln.formats.unrecognized import identify
 from tensorkiln.tensors import Array
 
 # Shape inference reads the values of small tensors, so those stay in the graph.

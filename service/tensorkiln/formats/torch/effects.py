@@ -1,4 +1,4 @@
-"""What a model does besides computing its result: keeping state, drawing lots, touching files."""
+"""What a model does besides computing its outputs: keeping state, being random, touching files."""
 
 import re
 from collections.abc import Iterable

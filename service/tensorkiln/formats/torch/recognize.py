@@ -82,7 +82,7 @@ def _archived(archive: zipfile.ZipFile) -> Kind | None:
     ):
         return "script"
     if "data.pkl" in members:
-        pieces = zip_pieces(archive, members["data.pkl"])
+        pieces = zip_pieces(archive, archive.getinfo(members["data.pkl"]))
         return _pickled(bytes(islice(chain.from_iterable(pieces), _PICKLE_HEAD)))
     return None
 

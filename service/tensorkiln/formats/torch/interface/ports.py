@@ -46,7 +46,7 @@ class Port:
         return np.full(shape, value, DTYPES[datatype])
 
 
-def informed(ports: list[Port], context: Context) -> list[Port]:
+def with_stated(ports: list[Port], context: Context) -> list[Port]:
     """With what `input=` and `samples` add."""
     by_name = {port.name: port for port in ports}
     for spec in _stated_inputs(context.options, list(by_name)):

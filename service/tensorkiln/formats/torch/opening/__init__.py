@@ -13,7 +13,7 @@ from tensorkiln.formats.original import Context, Found, Hints, Original
 from tensorkiln.formats.stated import choose_outputs
 from tensorkiln.formats.torch import effects
 from tensorkiln.formats.torch.convert import Exporter
-from tensorkiln.formats.torch.interface.ports import Port, informed
+from tensorkiln.formats.torch.interface.ports import Port, with_stated
 from tensorkiln.formats.torch.interface.survey import Survey
 from tensorkiln.formats.torch.opening.prepared import Prepared
 from tensorkiln.formats.torch.opening.program import prepare_program
@@ -35,7 +35,7 @@ def open_original(found: Found, context: Context) -> Original:
     runtime.configure(context.cores if found.path.stat().st_size > _SMALL_BYTES else 1)
     is_program = found.parsed == "program"
     prepared = (prepare_program if is_program else prepare_script)(found, context)
-    ports = informed(prepared.ports, context)
+    ports = with_stated(prepared.ports, context)
     with refusing("prepare the model"):
         engine = TorchEngine(prepared.model, prepared.interface, "cpu")
     runner = TrialRunner(engine, patient=bool(context.samples))

@@ -51,14 +51,16 @@ def load_program(path: Path) -> Any:
 def _rewrite(path: Path, file: Any) -> bool:
     """Return whether the archive has the layout of PyTorch 2.8 and later."""
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(file, "w") as target:
-        for name in source.namelist():
-            with source.open(name) as old, target.open(name, "w", force_zip64=True) as new:
+        for member in source.infolist():
+            name, pieces = member.filename, zip_pieces(source, member)
+            with target.open(name, "w", force_zip64=True) as new:
                 if re.search(r"(/models/.*|_config|exported_program)\.json$", name):
-                    new.write(json.dumps(json.load(old, object_hook=_portable)).encode())
-                elif "sample_inputs/" in name and source.getinfo(name).file_size:
-                    torch.save(torch.load(io.BytesIO(old.read()), map_location="cpu"), new)
+                    record = json.loads(b"".join(pieces), object_hook=_portable)
+                    new.write(json.dumps(record).encode())
+                elif "sample_inputs/" in name and member.file_size:
+                    torch.save(torch.load(io.BytesIO(b"".join(pieces)), map_location="cpu"), new)
                 else:
-                    new.writelines(zip_pieces(source, name))
+                    new.writelines(pieces)
         return any(name.endswith("archive_format") for name in source.namelist())
 
 
