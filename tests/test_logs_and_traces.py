@@ -164,10 +164,10 @@ def test_secrets_are_hidden(logged, message):
 
 
 def test_a_fault_in_inference_is_logged_without_its_words(logged):
-    visit = Observer(None, access_log=False).begin(b"/v2/models/m/infer", [])
-    with visit:
+    observation = Observer(None, access_log=False).begin("/v2/models/m/infer", [])
+    with observation:
         line = json.loads(logged("it failed", exc_info=ValueError(f"cannot use {DATUM}")))
-    assert line["request_id"] == visit.id
+    assert line["request_id"] == observation.id
     assert line["exception"].endswith("ValueError")
 
 

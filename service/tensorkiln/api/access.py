@@ -1,4 +1,4 @@
-"""Who may do what. Both HTTP lanes ask `Gate.admit`, and nothing else checks a key."""
+"""Who may do what. Both HTTP lanes and gRPC ask `Gate.admit`, and nothing else checks a key."""
 
 import hmac
 import ipaddress

@@ -1,8 +1,9 @@
 """What the routes share, and the dependencies by which they get at it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
@@ -16,7 +17,16 @@ from tensorkiln.serving.traffic import Traffic
 from tensorkiln.settings import Settings
 from tensorkiln.store import Store
 
+Handler = TypeVar("Handler")
+
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+TF_SERVING_PATHS = (
+    "/v1/models/{name}",
+    "/v1/models/{name}/versions/{version}",
+    "/v1/models/{name}/labels/{label}",
+)
+VERSION_HEADER = "tensorkiln-version"
+"""Names the version that answered. Not every body has a place for it."""
 
 
 @dataclass(frozen=True)
@@ -57,3 +67,20 @@ def needs(role: Role) -> list[Any]:
 
     # HTTPBearer decides nothing here. It gives the OpenAPI page its field for a key.
     return [Depends(admit), Depends(HTTPBearer(auto_error=False))]
+
+
+def on_model(
+    declare: Callable[..., Any],
+    suffix: str,
+    role: Role,
+    paths: tuple[str, ...] = MODEL_PATHS,
+    **options: Any,
+) -> Callable[[Handler], Handler]:
+    """Like `@router.get`, which `declare` may be, under each of the paths that name a model."""
+
+    def register(handler: Handler) -> Handler:
+        for path in paths:
+            declare(path + suffix, dependencies=needs(role), **options)(handler)
+        return handler
+
+    return register

@@ -1,5 +1,6 @@
 """The one form that an error takes on the wire."""
 
+import asyncio
 import json
 import logging
 
@@ -8,12 +9,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from tensorkiln.api.observer import note
 from tensorkiln.errors import InvalidRequest, KilnError, NotFound
 
 log = logging.getLogger(__name__)
+
+HANDLED = (KilnError, RequestValidationError, ClientDisconnect, HTTPException, Exception)
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
@@ -29,20 +31,15 @@ def presentable(error: Exception) -> KilnError:
     return error
 
 
-def failure(error: Exception) -> Response:
+def error_response(error: Exception) -> Response:
     error = presentable(error)
     # A message may quote a client's text, which need not be valid Unicode.
     body = json.dumps(error.document())
     return Response(body, error.status, _HEADERS.get(error.status), "application/json")
 
 
-def on_the_wire(response: Response) -> tuple[bytes, bytes]:
-    """The head, still open for more fields, and the body."""
-    fields = (b"%s: %s\r\n" % field for field in response.raw_headers)
-    return b"".join((STATUS_LINE[response.status_code], *fields)), bytes(response.body)
-
-
 async def handle(request: Request, error: Exception) -> Response:
+    """FastAPI's handler for each of `HANDLED`."""
     if isinstance(error, RequestValidationError):
         faults = (
             # A fault in how parameters go together names none of them.
@@ -58,13 +55,13 @@ async def handle(request: Request, error: Exception) -> Response:
             refusal = InvalidRequest(f"{asked} uses the wrong method; see /docs")
             return JSONResponse(refusal.document(), 405, error.headers)
         error = NotFound(f"{asked} is not a route; see /docs")
-    return failure(error)
+    response = error_response(error)
+    if delay := request.state.refusals.delay(error):
+        await asyncio.sleep(delay)
+    return response
 
 
 def _explain(fault: dict[str, str]) -> str:
     if fault["type"] == "extra_forbidden":
         return "this server has no such option"
     return fault["msg"].removeprefix("Value error, ")
-
-
-HANDLED = (KilnError, RequestValidationError, ClientDisconnect, HTTPException, Exception)

@@ -1,61 +1,40 @@
-"""The way in for every request that has a task: FastAPI's and gRPC's."""
+"""The steps of inference that the two HTTP lanes and gRPC share."""
 
 import asyncio
-from time import monotonic
-
-from fastapi import Request
-from starlette.requests import ClientDisconnect
 
 from tensorkiln.api.context import Services
 from tensorkiln.api.observer import note
-from tensorkiln.api.routes.bodies import chunks_of
-from tensorkiln.errors import DeadlineExceeded, InvalidRequest
-from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
-from tensorkiln.protocols.codec import Codec, HttpCodec, ReplyBody
-from tensorkiln.serving.converter import ON_LOOP_BYTES
+from tensorkiln.errors import DeadlineExceeded
+from tensorkiln.protocols.codec import Codec
 from tensorkiln.serving.endpoint import Answer, Endpoint, Message
+from tensorkiln.serving.limits import Room
 from tensorkiln.serving.routes import Route
 
 
-async def answer(
-    services: Services,
-    route: Route,
-    kind: type[Codec[Message, Answer]],
-    message: Message,
-    size: int,
-) -> Answer:
-    """Answer a message of `size` bytes. Cancelling the task gives the request up."""
-    came = monotonic()
-    return await _ask(await _resolve(services, route, size), kind, message, size, came)
+class ArrivingBody:
+    """The pieces of a body so far. They count for --max-queue-bytes until they are released."""
+
+    def __init__(self, endpoint: Endpoint, room: Room) -> None:
+        self.endpoint, self._room = endpoint, room
+        self._pieces: list[bytes] = []
+        self.size = 0
+
+    def add(self, piece: bytes) -> None:
+        """Raises if there is no room for it."""
+        self.endpoint.hold(len(piece), self.size)
+        self._pieces.append(piece)
+        self.size += len(piece)
+
+    def joined(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def release(self) -> None:
+        self._room.held -= self.size
+        self._pieces, self.size = [], 0
 
 
-async def answer_http(
-    services: Services, route: Route, kind: type[HttpCodec], request: Request
-) -> tuple[ReplyBody, int]:
-    """Read the body and answer it, unless the client leaves first. Also gives the version."""
-    given = request.headers.get(HEADER_LENGTH)
-    if given is not None and not (given.isascii() and given.isdigit() and len(given) < 19):
-        raise InvalidRequest(f"{HEADER_LENGTH} must be a number of bytes, not {given[:40]!r}")
-    came = monotonic()
-    endpoint = await _resolve(services, route)
-    loading = monotonic() - came
-    body = await _body(services, endpoint, request)
-    # The deadline covers the wait for a model to load, but not the client's own time.
-    came, message = monotonic() - loading, (body, None if given is None else int(given))
-    answering = asyncio.create_task(_ask(endpoint, kind, message, len(body), came))
-    leaving = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if not answering.done():
-            raise ClientDisconnect
-        return answering.result(), endpoint.number
-    finally:
-        answering.cancel()
-        leaving.cancel()
-
-
-async def _resolve(services: Services, route: Route, held: int = 0) -> Endpoint:
-    """`held` is the bytes of a request that has arrived already."""
+async def endpoint_for(services: Services, route: Route, held: int = 0) -> Endpoint:
+    """Loads the model if need be. `held` is the bytes of a request that has arrived already."""
     endpoint, seconds = services.registry.warm(route), services.settings.request_timeout
     if endpoint is None:
         services.traffic.room.check(held)
@@ -73,28 +52,10 @@ async def _resolve(services: Services, route: Route, held: int = 0) -> Endpoint:
     return endpoint
 
 
-async def _body(services: Services, endpoint: Endpoint, request: Request) -> bytes:
-    limit, room = services.settings.max_request, services.traffic.room
-    if (declared := int(request.headers.get("content-length", 0))) <= limit:
-        endpoint.admit(declared)
-    chunks, size = [], 0
-    try:
-        async for chunk in chunks_of(request, limit, "--max-request"):
-            endpoint.hold(len(chunk), size)
-            size += len(chunk)
-            chunks.append(chunk)
-        if size > ON_LOOP_BYTES:
-            return await asyncio.to_thread(b"".join, chunks)
-        return b"".join(chunks)
-    finally:
-        room.held -= size
-        # A refusal's traceback would keep them.
-        chunks.clear()
-
-
-async def _ask(
+async def answer(
     endpoint: Endpoint, kind: type[Codec[Message, Answer]], message: Message, size: int, came: float
 ) -> Answer:
+    """`Endpoint.submit` for a request that has a task. Cancelling that gives the request up."""
     answers: asyncio.Queue[Answer | Exception] = asyncio.Queue()
     call = endpoint.submit(kind, message, size, answers.put_nowait, came)
     try:

@@ -17,8 +17,9 @@ from tensorkiln.api import console, failures, metrics
 from tensorkiln.api.access import Gate
 from tensorkiln.api.context import Services
 from tensorkiln.api.http.fast_lane import FastLane
-from tensorkiln.api.http.prefix import Prefixed
-from tensorkiln.api.observer import Observer, Visited
+from tensorkiln.api.http.heads import HeadReader
+from tensorkiln.api.http.middleware import Observed, Prefixed
+from tensorkiln.api.observer import Observer
 from tensorkiln.api.routes import (
     aliases,
     example,
@@ -30,7 +31,7 @@ from tensorkiln.api.routes import (
     triton,
 )
 from tensorkiln.api.routes.openapi import Api
-from tensorkiln.api.rpc.service import serving_grpc
+from tensorkiln.api.rpc.server import serving_grpc
 from tensorkiln.api.traces import tracing
 from tensorkiln.errors import KilnError, Unavailable
 from tensorkiln.repository import layout
@@ -89,7 +90,12 @@ def create_app(
             jobs = registry.watch(), _warm(services, importing), figures.keep_publishing()
             tasks = [asyncio.create_task(job) for job in jobs]
             async with serving_grpc(services, grpc_listener, DRAIN_SECONDS) as leave_grpc:
-                yield {"services": services, "metrics": figures, "leave_grpc": leave_grpc}
+                yield {
+                    "services": services,
+                    "heads": HeadReader(services),
+                    "metrics": figures,
+                    "leave_grpc": leave_grpc,
+                }
         for task in tasks:
             task.cancel()
 
@@ -158,7 +164,7 @@ def run_api(
 ) -> None:
     config = uvicorn.Config(
         Prefixed(
-            Visited(create_app(settings, grpc_listener, importing, boards, recorder)),
+            Observed(create_app(settings, grpc_listener, importing, boards, recorder)),
             settings.root_path,
         ),
         http=FastLane,

@@ -8,10 +8,31 @@ import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Literal, TypeAlias
 
-from opentelemetry.trace import Tracer
+from opentelemetry.trace import Span, StatusCode, Tracer
 
 from tensorkiln import __version__
+from tensorkiln.logs import without_secrets
+
+Protocol: TypeAlias = Literal["http", "grpc"]
+
+# OpenTelemetry's names for the fields of a log line.
+_SHARED = {
+    "request_id": "tensorkiln.request_id",
+    "model": "tensorkiln.model",
+    "version": "tensorkiln.version",
+    "code": "tensorkiln.error_code",
+    "queue_ms": "tensorkiln.queue_ms",
+    "compute_ms": "tensorkiln.compute_ms",
+}
+_ATTRIBUTES: dict[Protocol, dict[str, str]] = {
+    "http": _SHARED
+    | {"method": "http.request.method", "path": "url.path", "status": "http.response.status_code"},
+    "grpc": _SHARED | {"path": "rpc.method", "status": "rpc.response.status_code"},
+}
+_FROM_THE_URL = ("path", "model")
+_GRPC_FAULTS = {"UNKNOWN", "INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED", "DATA_LOSS"}
 
 
 @contextmanager
@@ -36,6 +57,29 @@ def tracing() -> Iterator[Tracer | None]:
         yield provider.get_tracer("tensorkiln", __version__)
     finally:
         provider.shutdown()
+
+
+def end_span(span: Span, protocol: Protocol, fields: dict[str, Any], route: str | None) -> None:
+    """`fields` are those of the request's line in the log."""
+    if not span.is_recording():
+        return
+    names, status = _ATTRIBUTES[protocol], fields["status"]
+    attributes = {
+        names[name]: without_secrets(value) if name in _FROM_THE_URL else value
+        for name, value in fields.items()
+        if name in names
+    }
+    if protocol == "grpc":
+        attributes["rpc.system.name"] = "grpc"
+        span.update_name(attributes["rpc.method"])
+    elif route:
+        attributes |= {"http.route": route, "url.scheme": "http"}
+        span.update_name(f"{fields['method']} {route}")
+    if status in _GRPC_FAULTS if protocol == "grpc" else status >= 500:
+        attributes["error.type"] = fields.get("code", str(status))
+        span.set_status(StatusCode.ERROR)
+    span.set_attributes(attributes)
+    span.end()
 
 
 def _is_wanted() -> bool:

@@ -2,20 +2,32 @@
 
 import asyncio
 from collections.abc import Sized
-from typing import Any
+from typing import Any, cast
 
 import httptools
+from fastapi import Response
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from tensorkiln.api.context import Services
-from tensorkiln.api.failures import failure, on_the_wire
+from tensorkiln.api.failures import error_response
+from tensorkiln.api.pacing import RefusalPace
 from tensorkiln.errors import ClientStalled, InvalidRequest, KilnError, TooLarge
 
 _MOST_HEAD_BYTES = 1 << 16
-ACTIVE = 1 << 14
+ENOUGH_PROGRESS = 1 << 14
 """A client that moves fewer bytes within --client-timeout has stalled."""
 _CHECKS_PER_TIMEOUT = 4
+
+
+def open_head(response: Response) -> bytes:
+    """Its status line and its fields, to which more may be added."""
+    fields = (b"%s: %s\r\n" % field for field in response.raw_headers)
+    return b"".join((STATUS_LINE[response.status_code], *fields))
 
 
 class _Flow(FlowControl):
@@ -30,15 +42,32 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
+class _StandInCycle:
+    """Stands where uvicorn keeps a request's cycle, for the requests that uvicorn never sees.
+
+    It then queues and shuts down around those as around its own.
+    """
+
+    def __init__(self) -> None:
+        self.response_complete = True
+        self.response_started = self.disconnected = self.waiting_for_100_continue = False
+        self.keep_alive = True
+        self.message_event = asyncio.Event()
+
+
 class Connection(HttpToolsProtocol):
     """One slow timer watches it. uvicorn's, set anew for each request, costs too much."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.services: Services = self.app_state["services"]
+        self.cycle = cast(RequestResponseCycle, _StandInCycle())
+        self.refusals = RefusalPace()
+        # uvicorn gives each request a copy, so that FastAPI's refusals keep the same pace.
+        self.app_state = self.app_state | {"refusals": self.refusals}
         self.receiving = False
         """A request has begun to arrive, and has not ended."""
-        self.progress = ACTIVE
+        self.progress = ENOUGH_PROGRESS
         """Bytes moved since the client was last found active. A new request counts as enough."""
         self._in_head = False
         self._field_bytes = 0
@@ -55,7 +84,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        self._timer = self.loop.call_later(self._period, self._check)
+        self._timer = self.loop.call_later(self._period, self._watch)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -95,7 +124,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self.receiving = self._in_head = True
         self._field_bytes = 0
-        self.progress = ACTIVE
+        self.progress = ENOUGH_PROGRESS
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
@@ -124,7 +153,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self.progress = ACTIVE
+        self.progress = ENOUGH_PROGRESS
         self._hold(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
@@ -132,30 +161,31 @@ class Connection(HttpToolsProtocol):
         self._hold(0)
 
     def timeout_keep_alive_handler(self) -> None:
-        """`_check` closes idle connections."""
+        """`_watch` closes idle connections."""
 
     def _hold(self, size: int) -> None:
         """Say how many bytes wait in this connection for the client."""
         self.services.traffic.room.held += size - self._held
         self._held = size
 
-    def _check(self) -> None:
-        self._timer = self.loop.call_later(self._period, self._check)
+    def _watch(self) -> None:
+        """Drop a client that has stalled, and close a connection that has long been idle."""
+        self._timer = self.loop.call_later(self._period, self._watch)
         unread = self.transport.get_write_buffer_size()
         self.progress += abs(unread - self._unread)
         self._unread = unread
-        answering = self.cycle is not None and not self.cycle.response_complete
+        answering = not self.cycle.response_complete
         # A client cannot send while it is not read from, or waits for leave to.
         held_back = self.flow.read_paused or (answering and self.cycle.waiting_for_100_continue)
-        owing = unread or (self.receiving and not held_back)
-        if self.progress >= ACTIVE or (answering and not owing):
+        clients_turn = unread or (self.receiving and not held_back)
+        if self.progress >= ENOUGH_PROGRESS or (answering and not clients_turn):
             self.progress, self._quiet_seconds = 0, 0
             return
         self._quiet_seconds += self._period
         timeout = self.services.settings.client_timeout
-        if owing and self._quiet_seconds >= timeout:
+        if clients_turn and self._quiet_seconds >= timeout:
             self._drop(ClientStalled(f"the request stalled for {timeout:g} s (--client-timeout)"))
-        elif not owing and self._quiet_seconds >= self.timeout_keep_alive:
+        elif not clients_turn and self._quiet_seconds >= self.timeout_keep_alive:
             self.transport.close()
 
     def _refuse(self, error: KilnError) -> None:
@@ -163,6 +193,7 @@ class Connection(HttpToolsProtocol):
         self._refused = True
         in_body = self.receiving and not self._in_head
         if in_body and self.pipeline:
+            # It is queued and has not begun, so it is as if it had never come.
             self.pipeline.popleft()
             self.cycle, in_body = self._previous, False
         if in_body or self.cycle.response_complete:
@@ -171,6 +202,7 @@ class Connection(HttpToolsProtocol):
             self.cycle.keep_alive = self.receiving = False
 
     def _drop(self, error: KilnError) -> None:
+        """End the connection now."""
         transport, cycle = self.transport, self.cycle
         cycle.disconnected = True
         if transport.is_closing() or (transport.get_write_buffer_size() and not self._refused):
@@ -180,8 +212,8 @@ class Connection(HttpToolsProtocol):
         if self.receiving and not self._in_head:
             is_next = not (self.pipeline or cycle.response_started)
         else:
-            is_next = cycle is None or cycle.response_complete
+            is_next = cycle.response_complete
         if is_next:
-            head, body = on_the_wire(failure(error))
-            transport.write(head + b"connection: close\r\n\r\n" + body)
+            response = error_response(error)
+            transport.write(open_head(response) + b"connection: close\r\n\r\n" + response.body)
         transport.close()

@@ -9,7 +9,8 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.api.context import VERSION_HEADER, ModelRoute, Shared, on_model
+from tensorkiln.api.routes.openapi import gives
 from tensorkiln.errors import InvalidRequest, NotFound, NotReady
 from tensorkiln.graph.document import Stage, file_of
 from tensorkiln.graph.painter import GRAPH_FILE, paint
@@ -77,6 +78,7 @@ class Gallery:
 _gallery = Gallery()
 
 
+@on_model(router.get, "/graph", "admin", openapi_extra=gives(*_MEDIA_TYPES.values()))
 async def graph(
     route: ModelRoute, query: Annotated[GraphQuery, Query()], services: Shared
 ) -> Response:
@@ -97,7 +99,7 @@ async def graph(
         # Two objects are joined as text, because parsing a large graph would hold up inference.
         about = {"name": version.name, "version": str(version.number), "stage": stage}
         content = b",".join([msgspec.json.encode(about)[:-1], memoryview(content)[1:]])
-    headers = {"tensorkiln-version": str(version.number), "tensorkiln-stage": stage}
+    headers = {VERSION_HEADER: str(version.number), "tensorkiln-stage": stage}
     return Response(content, media_type=_MEDIA_TYPES[view.format], headers=headers)
 
 
@@ -120,7 +122,3 @@ def _read(blobs: Blobs, blob: str) -> bytes:
 def _paint(blobs: Blobs, blob: str, view: View) -> bytes:
     with blobs.checkout({GRAPH_FILE: blob}) as source, blobs.scratch() as scratch:
         return paint(view, source, Path(scratch))
-
-
-for path in MODEL_PATHS:
-    router.get(f"{path}/graph", dependencies=needs("admin"))(graph)

@@ -8,8 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
-from tensorkiln.api.routes.bodies import receive_upload
+from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs, on_model
+from tensorkiln.api.http.uploads import receive_upload
+from tensorkiln.api.routes.openapi import BYTES, TAKES_UPLOAD, gives
 from tensorkiln.api.routes.status import Model, Page, Status
 from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name
 from tensorkiln.errors import NotFound, NotReady, StorageFull, listing
@@ -19,8 +20,6 @@ from tensorkiln.store.intake import intake
 from tensorkiln.store.versions import Version
 
 router = APIRouter(tags=["models"])
-
-_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
 class UploadQuery(Options, frozen=True):
@@ -32,7 +31,11 @@ class UploadQuery(Options, frozen=True):
     dependencies=needs("admin"),
     response_model=Status,
     status_code=202,
-    openapi_extra={"requestBody": {"content": _BINARY}},
+    responses={
+        200: {"model": Status, "description": "The same as the newest version"},
+        201: {"model": Status, "description": "Ready, with wait"},
+    },
+    openapi_extra=TAKES_UPLOAD,
 )
 async def upload(
     name: str, query: Annotated[UploadQuery, Query()], request: Request, services: Shared
@@ -74,6 +77,7 @@ async def list_models(
     return Page(models=models, next=models[-1].name if len(page) > limit else None)
 
 
+@on_model(router.get, "/status", "api")
 async def status(route: ModelRoute, services: Shared) -> Status:
     """State, options, engine and compile report. With no version, those of the newest."""
     version = await services.registry.version(*route)
@@ -82,6 +86,7 @@ async def status(route: ModelRoute, services: Shared) -> Status:
     return Status.of(version, await services.registry.routing(version.name), services.registry)
 
 
+@on_model(router.get, "/file", "admin", response_class=FileResponse, openapi_extra=gives(BYTES))
 async def file(
     route: ModelRoute,
     services: Shared,
@@ -99,9 +104,10 @@ async def file(
     path = services.store.blobs.path(files[chosen])
     if not await asyncio.to_thread(services.store.blobs.is_sound, files[chosen]):
         raise NotFound(f"the stored copy of {chosen!r} is missing or damaged")
-    return FileResponse(path, media_type="application/octet-stream")
+    return FileResponse(path, media_type=BYTES)
 
 
+@on_model(router.delete, "", "admin")
 async def delete(route: ModelRoute, services: Shared) -> dict[str, object]:
     """Delete one version or, with no version, all and their aliases. Requests in flight finish.
 
@@ -138,9 +144,3 @@ def _imported_files(version: Version) -> dict[str, str]:
     if MODEL_FILE not in files:
         raise NotFound(f"version {version.number} runs on {version.portable.runtime}, not as ONNX")
     return {MODEL_FILE: files[MODEL_FILE]} | {n: b for n, b in files.items() if n != WARMUP_FILE}
-
-
-for path in MODEL_PATHS:
-    router.get(f"{path}/status", dependencies=needs("api"))(status)
-    router.get(f"{path}/file", dependencies=needs("admin"))(file)
-    router.delete(path, dependencies=needs("admin"))(delete)

@@ -6,8 +6,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tensorkiln import __version__
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
-from tensorkiln.api.routes.replies import reply, takes_json
+from tensorkiln.api.context import ModelRoute, Shared, needs, on_model
+from tensorkiln.api.http.general_lane import respond
+from tensorkiln.api.routes.openapi import BYTES, gives, takes_json
 from tensorkiln.errors import DeviceUnavailable, NotReady
 from tensorkiln.protocols.oip.http import OipCodec
 from tensorkiln.protocols.oip.metadata import EXTENSIONS, tensors_metadata
@@ -41,6 +42,7 @@ async def server_metadata() -> dict[str, object]:
     return {"name": "tensorkiln", "version": __version__, "extensions": EXTENSIONS}
 
 
+@on_model(router.get, "", "api")
 async def model_metadata(
     route: ModelRoute, services: Shared, signature: Signature = None
 ) -> dict[str, object]:
@@ -59,6 +61,7 @@ async def model_metadata(
     }
 
 
+@on_model(router.get, "/ready", "api")
 async def model_ready(route: ModelRoute, services: Shared) -> Response:
     """200 if the model can answer, and 400 while it cannot."""
     try:
@@ -69,14 +72,12 @@ async def model_ready(route: ModelRoute, services: Shared) -> Response:
     return JSONResponse({"name": endpoint.name, "version": str(endpoint.number), "ready": True})
 
 
+@on_model(
+    router.post,
+    "/infer",
+    "api",
+    openapi_extra=takes_json(_EXAMPLE) | gives("application/json", BYTES),
+)
 async def infer(route: ModelRoute, request: Request, services: Shared) -> Response:
     """Run the model on JSON or binary tensors."""
-    return await reply(services, route, OipCodec, request)
-
-
-for path in MODEL_PATHS:
-    router.get(path, dependencies=needs("api"))(model_metadata)
-    router.get(f"{path}/ready", dependencies=needs("api"))(model_ready)
-    router.post(f"{path}/infer", dependencies=needs("api"), openapi_extra=takes_json(_EXAMPLE))(
-        infer
-    )
+    return await respond(services, route, OipCodec, request)

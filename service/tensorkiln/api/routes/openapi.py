@@ -11,6 +11,8 @@ from fastapi import FastAPI
 
 from tensorkiln.documents import Problem
 
+BYTES = "application/octet-stream"
+
 _ABOUT = (
     "The examples use `fahrenheit`, which `make run` serves, and `mine`, which the example of the "
     "upload makes."
@@ -32,27 +34,24 @@ mine (float[N] x) => (float[N] y)
 
 _FILE = {"type": "string", "format": "binary"}
 _PARTS = {"model": {"type": "array", "items": _FILE}, "samples": _FILE, "checkpoint": _FILE}
-_UPLOAD = {
-    "application/octet-stream": {"schema": _FILE, "example": _MINE},
-    "multipart/form-data": {
-        "schema": {"type": "object", "required": ["model"], "properties": _PARTS}
-    },
-}
+_FORM = {"type": "object", "required": ["model"], "properties": _PARTS}
+_UPLOAD = {BYTES: {"schema": _FILE, "example": _MINE}, "multipart/form-data": {"schema": _FORM}}
+TAKES_UPLOAD = {"requestBody": {"required": True, "content": _UPLOAD}}
 _FAILURE = {
     "description": "What is wrong, and its code",
     "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}},
 }
-_BYTES = ["application/octet-stream"]
-_NOT_JSON = {
-    "/file": _BYTES,
-    "/{tensor}": _BYTES,
-    "/infer": ["application/json", *_BYTES],
-    "/graph": [
-        *("application/json", "text/vnd.graphviz"),
-        *("image/svg+xml", "image/png", "application/pdf"),
-    ],
-    "/metrics": ["text/plain"],
-}
+
+
+def takes_json(example: object, schema: dict[str, Any] | None = None) -> dict[str, Any]:
+    """For `openapi_extra`, of a route that reads its own body."""
+    content = {"schema": schema or {"type": "object"}, "example": example}
+    return {"requestBody": {"required": bool(schema), "content": {"application/json": content}}}
+
+
+def gives(*media_types: str) -> dict[str, Any]:
+    """For `openapi_extra`, of a route that writes its own reply."""
+    return {"responses": {"200": {"content": {media_type: {} for media_type in media_types}}}}
 
 
 class Api(FastAPI):
@@ -71,11 +70,8 @@ def _complete(document: dict[str, Any]) -> None:
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _declare_path(operation, path, on_mine=bool(_ON_MINE.search(f"{method} {path}")))
-            _declare_replies(operation["responses"], path)
-    upload = document["paths"]["/v2/models/{name}"]["post"]
-    upload["requestBody"] = {"required": True, "content": _UPLOAD}
-    for status, meaning in (("200", "The same as the newest version"), ("201", "Ready, with wait")):
-        upload["responses"][status] = upload["responses"]["202"] | {"description": meaning}
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = _FAILURE
 
 
 def _declare_path(operation: dict[str, Any], path: str, *, on_mine: bool) -> None:
@@ -88,10 +84,3 @@ def _declare_path(operation: dict[str, Any], path: str, *, on_mine: bool) -> Non
         in_path.append(about | {"schema": schema})
     others = [each for each in operation.get("parameters", []) if each["in"] != "path"]
     operation["parameters"] = in_path + others
-
-
-def _declare_replies(responses: dict[str, Any], path: str) -> None:
-    responses.pop("422", None)
-    responses["default"] = _FAILURE
-    if types := _NOT_JSON.get(path[path.rindex("/") :]):
-        responses["200"]["content"] = {media_type: {} for media_type in types}

@@ -10,15 +10,25 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.api.context import ModelRoute, Shared, on_model
+from tensorkiln.api.routes.openapi import BYTES, gives
 from tensorkiln.errors import NotFound, NotReady, listing
 from tensorkiln.store.blobs import Blobs
 from tensorkiln.store.versions import Version
 from tensorkiln.training.document import DOCUMENT_FILE, TENSORS_FILE, OptimizerState, member_of
 
-router = APIRouter(tags=["optimizer"], dependencies=needs("admin"))
+router = APIRouter(tags=["optimizer"])
 
 _CHUNK = 1 << 20
+
+
+class _Anything(PathConvertor):
+    """A tensor's name may hold slashes and even line breaks."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("anything", _Anything())
 
 
 class Optimizer(OptimizerState):
@@ -26,6 +36,7 @@ class Optimizer(OptimizerState):
     version: str
 
 
+@on_model(router.get, "/optimizer", "admin")
 async def optimizer(route: ModelRoute, services: Shared) -> Optimizer:
     """Hyperparameters and state tensors, also of a version that failed to compile."""
     version = await services.registry.version(*route)
@@ -33,12 +44,19 @@ async def optimizer(route: ModelRoute, services: Shared) -> Optimizer:
     return Optimizer(name=version.name, version=str(version.number), **dict(state))
 
 
+@on_model(
+    router.get,
+    "/optimizer/tensors/{tensor:anything}",
+    "admin",
+    response_class=StreamingResponse,
+    openapi_extra=gives(BYTES),
+)
 async def optimizer_tensor(route: ModelRoute, tensor: str, services: Shared) -> StreamingResponse:
     """One tensor as `.npy`, bit for bit."""
     version = await services.registry.version(*route)
     file, size = await asyncio.to_thread(_open_tensor, version, tensor, services.store.blobs)
     headers = {"content-length": str(size)}
-    return StreamingResponse(_chunks(file), 200, headers, "application/octet-stream")
+    return StreamingResponse(_chunks(file), 200, headers, BYTES)
 
 
 def _state_of(version: Version, blobs: Blobs) -> OptimizerState:
@@ -83,16 +101,3 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 def _damaged() -> NotFound:
     return NotFound("the stored optimizer state is missing or damaged")
-
-
-class _Anything(PathConvertor):
-    """A tensor's name may hold slashes and even line breaks."""
-
-    regex = "(?s:.*)"
-
-
-register_url_convertor("anything", _Anything())
-
-for path in MODEL_PATHS:
-    router.get(f"{path}/optimizer")(optimizer)
-    router.get(f"{path}/optimizer/tensors/{{tensor:anything}}")(optimizer_tensor)

@@ -1,20 +1,24 @@
 """The routes of TensorFlow Serving's REST API. Its labels are aliases."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from tensorkiln.api.context import Shared, needs
-from tensorkiln.api.routes.replies import reply, takes_json
+from tensorkiln.api.context import TF_SERVING_PATHS, Shared, on_model
+from tensorkiln.api.http.general_lane import respond
+from tensorkiln.api.routes.openapi import takes_json
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec, RegressCodec
 from tensorkiln.protocols.tfserving.metadata import model_metadata, version_status
 from tensorkiln.protocols.tfserving.predict import PredictCodec
 from tensorkiln.serving.routes import Route, route_of
 
-router = APIRouter(tags=["tensorflow serving"], dependencies=needs("api"))
+router = APIRouter(tags=["tensorflow serving"])
 
-_MODEL = "/v1/models/{name}"
+_on_model = partial(on_model, role="api", paths=TF_SERVING_PATHS)
+
+_ROWS = {"instances": [-40, 0, 100]}
 _EXAMPLES = {"examples": [{"x": 1.0}]}
 
 
@@ -30,21 +34,25 @@ async def _route(request: Request, name: str) -> Route:
 ServingRoute = Annotated[Route, Depends(_route)]
 
 
+@_on_model(router.post, ":predict", openapi_extra=takes_json(_ROWS))
 async def predict(route: ServingRoute, request: Request, services: Shared) -> Response:
     """Run a model of any format on plain JSON: rows as `instances`, or tensors as `inputs`."""
-    return await reply(services, route, PredictCodec, request)
+    return await respond(services, route, PredictCodec, request)
 
 
+@_on_model(router.post, ":regress", openapi_extra=takes_json(_EXAMPLES))
 async def regress(route: ServingRoute, request: Request, services: Shared) -> Response:
     """A number for each of `examples`, from a SavedModel's signature that takes `tf.Example`s."""
-    return await reply(services, route, RegressCodec, request)
+    return await respond(services, route, RegressCodec, request)
 
 
+@_on_model(router.post, ":classify", openapi_extra=takes_json(_EXAMPLES))
 async def classify(route: ServingRoute, request: Request, services: Shared) -> Response:
     """Labels and scores for each of `examples`, from a signature that takes `tf.Example`s."""
-    return await reply(services, route, ClassifyCodec, request)
+    return await respond(services, route, ClassifyCodec, request)
 
 
+@_on_model(router.get, "")
 async def version_states(route: ServingRoute, services: Shared) -> dict[str, Any]:
     """The state of one version, of those that a label names, or of all, the newest first."""
     name, reference = route
@@ -59,16 +67,9 @@ async def version_states(route: ServingRoute, services: Shared) -> dict[str, Any
     return {"model_version_status": states}
 
 
+@_on_model(router.get, "/metadata")
 async def signatures(route: ServingRoute, services: Shared) -> dict[str, Any]:
     """The inputs and outputs of each signature of the version that would answer."""
     endpoint = await services.registry.describe(route)
     served = {key: each.signature for key, each in endpoint.all_signatures().items()}
     return model_metadata(endpoint.name, str(endpoint.number), served)
-
-
-for path in (_MODEL, f"{_MODEL}/versions/{{version}}", f"{_MODEL}/labels/{{label}}"):
-    router.post(f"{path}:predict", openapi_extra=takes_json({"instances": [-40, 0, 100]}))(predict)
-    router.post(f"{path}:regress", openapi_extra=takes_json(_EXAMPLES))(regress)
-    router.post(f"{path}:classify", openapi_extra=takes_json(_EXAMPLES))(classify)
-    router.get(path)(version_states)
-    router.get(f"{path}/metadata")(signatures)

@@ -6,18 +6,16 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from tensorkiln.api import repository
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Services, Shared, needs
-from tensorkiln.api.routes.bodies import body_of
-from tensorkiln.api.routes.replies import takes_json
+from tensorkiln.api.context import ModelRoute, Shared, needs, on_model
+from tensorkiln.api.http.bodies import body_of
+from tensorkiln.api.routes.openapi import takes_json
 from tensorkiln.api.statistics import model_stats
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.oip.metadata import model_config
-from tensorkiln.protocols.oip.repository import Override, read_index_request, read_load_request
+from tensorkiln.protocols.oip.repository import read_index_request, read_load_request
 from tensorkiln.protocols.oip.request import NO_SHARED_MEMORY
 
 router = APIRouter(tags=["triton"])
-
-_LOADING = ("queued", "compiling")
 
 
 @router.get("/v2/models/stats", dependencies=needs("api"))
@@ -26,6 +24,7 @@ async def statistics(services: Shared) -> dict[str, Any]:
     return {"model_stats": model_stats(services.traffic.counters)}
 
 
+@on_model(router.get, "/stats", "api")
 async def model_statistics(route: ModelRoute, services: Shared) -> dict[str, Any]:
     """Requests, runs and their times: of one version, of an alias's, or of all of a model's."""
     name, reference = route
@@ -35,43 +34,12 @@ async def model_statistics(route: ModelRoute, services: Shared) -> dict[str, Any
     return {"model_stats": model_stats(services.traffic.counters, name, numbers)}
 
 
+@on_model(router.get, "/config", "api")
 async def config(route: ModelRoute, services: Shared) -> dict[str, Any]:
     """The version that would answer, as a Triton model configuration."""
     endpoint = await services.registry.describe(route)
     stated = endpoint.binding.max_batch_size if endpoint.binding else None
     return model_config(endpoint.contract, endpoint.platform, stated)
-
-
-async def index_of(services: Services, *, only_ready: bool) -> list[dict[str, str]]:
-    catalog = services.store.catalog
-    unserved = {} if only_ready else await asyncio.to_thread(catalog.unserved)
-    return [
-        {"name": entry.name, "version": str(entry.number), "state": "READY"}
-        if entry.ready
-        else {
-            "name": entry.name,
-            "version": str(entry.number),
-            "state": "LOADING" if entry.state in _LOADING else "UNAVAILABLE",
-            "reason": entry.reason,
-        }
-        for entry in await asyncio.to_thread(catalog.index)
-        if entry.ready or not only_ready
-    ] + [
-        {"name": name, "state": "UNAVAILABLE", "reason": "; ".join(notes)}
-        for name, notes in unserved.items()
-    ]
-
-
-async def load_with(services: Services, name: str, override: Override) -> None:
-    if override.files:
-        await repository.load_files(services, name, override.config, override.files)
-    elif override.config is None:
-        await repository.load(services, name)
-    else:
-        raise InvalidRequest(
-            "'config' is taken only with the model's files, which make a new version; send "
-            "them along, or edit the config.pbtxt in the --models folder"
-        )
 
 
 @router.post(
@@ -80,7 +48,7 @@ async def load_with(services: Services, name: str, override: Override) -> None:
 async def index(request: Request, services: Shared) -> list[dict[str, str]]:
     """Every version of every model, with its state. `ready` leaves out those that cannot answer."""
     body = await body_of(request, 1 << 16, "the protocol")
-    return await index_of(services, only_ready=read_index_request(body))
+    return await repository.index(services, only_ready=read_index_request(body))
 
 
 @router.post(
@@ -92,7 +60,7 @@ async def load(name: str, request: Request, services: Shared) -> dict[str, str]:
     With the parameters `config` and `file:1/model.onnx` (in Base64), it makes a new version first.
     """
     body = await body_of(request, services.settings.max_request, "--max-request")
-    await load_with(services, name, await asyncio.to_thread(read_load_request, body))
+    await repository.load(services, name, await asyncio.to_thread(read_load_request, body))
     return {"name": name}
 
 
@@ -103,19 +71,11 @@ async def unload(name: str, services: Shared) -> dict[str, str]:
     return {"name": name}
 
 
+@router.api_route(
+    "/v2/{kind}sharedmemory/{rest:path}",
+    methods=["GET", "POST"],
+    dependencies=needs("api"),
+    include_in_schema=False,
+)
 async def refuse_shared_memory() -> None:
     raise InvalidRequest(NO_SHARED_MEMORY)
-
-
-for path in MODEL_PATHS:
-    router.get(f"{path}/config", dependencies=needs("api"))(config)
-    router.get(f"{path}/stats", dependencies=needs("api"))(model_statistics)
-
-for memory in ("system", "cuda"):
-    router.add_api_route(
-        f"/v2/{memory}sharedmemory/{{rest:path}}",
-        refuse_shared_memory,
-        methods=["GET", "POST"],
-        dependencies=needs("api"),
-        include_in_schema=False,
-    )

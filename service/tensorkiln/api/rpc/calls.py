@@ -1,54 +1,24 @@
 """One gRPC call: its messages and its status, on an HTTP/2 stream."""
 
+import asyncio
+import math
 import re
 import struct
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from enum import IntEnum
 from functools import lru_cache
-from urllib.parse import quote
 
 from tensorkiln.api.compression import CODINGS, expanded
-from tensorkiln.api.rpc.http2.frames import FRAME_BYTES, Headers, header_block
+from tensorkiln.api.observer import REQUEST_ID
+from tensorkiln.api.pacing import RefusalPace
+from tensorkiln.api.rpc.http2.frames import FRAME_BYTES
+from tensorkiln.api.rpc.http2.headers import Headers, header_block
 from tensorkiln.api.rpc.http2.stream import WINDOW, Stream
+from tensorkiln.api.rpc.status import Status, Unimplemented, error_fields, status_of
 from tensorkiln.errors import InvalidRequest, KilnError, TooLarge
 from tensorkiln.protocols.pieces import Content, pieces_of
 from tensorkiln.serving.limits import Room
 
-
-class Status(IntEnum):
-    OK = 0
-    CANCELLED = 1
-    INVALID_ARGUMENT = 3
-    DEADLINE_EXCEEDED = 4
-    NOT_FOUND = 5
-    PERMISSION_DENIED = 7
-    RESOURCE_EXHAUSTED = 8
-    FAILED_PRECONDITION = 9
-    UNIMPLEMENTED = 12
-    INTERNAL = 13
-    UNAVAILABLE = 14
-    UNAUTHENTICATED = 16
-
-
-class Unimplemented(InvalidRequest):
-    status = 501
-
-
-_STATUSES = {
-    400: Status.INVALID_ARGUMENT,
-    401: Status.UNAUTHENTICATED,
-    403: Status.PERMISSION_DENIED,
-    404: Status.NOT_FOUND,
-    408: Status.DEADLINE_EXCEEDED,
-    409: Status.FAILED_PRECONDITION,
-    413: Status.RESOURCE_EXHAUSTED,
-    422: Status.INVALID_ARGUMENT,
-    501: Status.UNIMPLEMENTED,
-    503: Status.UNAVAILABLE,
-    504: Status.DEADLINE_EXCEEDED,
-    507: Status.RESOURCE_EXHAUSTED,
-}
 _PREFIX = struct.Struct(">BI")
 """Whether a message is compressed, and its length."""
 _FIRST = (
@@ -61,9 +31,6 @@ _NOT_GRPC_BLOCK = header_block([(":status", "415")])
 _OK_BLOCK = header_block([("grpc-status", "0")])
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
-# Clients refuse trailers of over 8 KiB, and escaping can triple a message.
-_MESSAGE_BYTES = 2000
-_UNESCAPED = "".join(map(chr, range(32, 127))).replace("%", "")
 
 
 class Head:
@@ -81,37 +48,38 @@ class Head:
         """As HTTP/1 would have them."""
 
 
-head_of = lru_cache(64)(Head)
+_head_of = lru_cache(64)(Head)
 
 
-class Call:
-    def __init__(self, stream: Stream, limit: int, room: Room) -> None:
-        self.head = head_of(stream.headers)
+class GrpcCall:
+    def __init__(self, stream: Stream, limit: int, room: Room, refusals: RefusalPace) -> None:
+        self.head = _head_of(stream.headers)
         self._stream, self.limit, self._room = stream, limit, room
+        self._refusals = refusals
         self._answering = False
-        self._refused = 0
-        """The bytes of a refused message, which are passed over if the call goes on."""
+        self._to_skip = 0
+        """The bytes of a message that was not taken, which a call that goes on passes over."""
 
     async def receive(self, *, patient: bool = False) -> memoryview | None:
         """The next message, or None after the last. If `patient`, it may take any time to begin."""
         stream = self._stream
-        while self._refused:
-            await self._fill(1, self._refused)
-            self._refused -= len(stream.take(self._refused))
+        while self._to_skip:
+            await self._fill(1, self._to_skip)
+            self._to_skip -= len(stream.take(self._to_skip))
         if not (stream.buffer or await stream.more(_PREFIX.size, patient=patient)):
             return None
         if len(stream.buffer) < _PREFIX.size:
             await self._fill(_PREFIX.size, _PREFIX.size)
         compressed, size = _PREFIX.unpack_from(stream.buffer)
-        whole = self._refused = _PREFIX.size + size
+        whole = self._to_skip = _PREFIX.size + size
         self._check(size)
         if size > FRAME_BYTES:
             # A tensor lies at the end of its message. If that is aligned, it needs no copy.
             stream.pad(-whole % 8)
-            whole = self._refused = whole + -whole % 8
+            whole = self._to_skip = whole + -whole % 8
         if len(stream.buffer) < whole:
             await self._fill(whole, whole)
-        self._refused = 0
+        self._to_skip = 0
         message = memoryview(stream.take(whole))[whole - size :]
         return await self._expand(message) if compressed else message
 
@@ -140,17 +108,21 @@ class Call:
         """Every gRPC status comes with a 200, which any other client would take for success."""
         self._stream.write_headers(_NOT_GRPC_BLOCK, last=True)
 
-    def finish(self, error: KilnError | None, *more: tuple[str, str]) -> Status:
-        if self._answering and not (error or more):
+    async def pace(self, error: KilnError) -> None:
+        """Wait before a refusal, but not so long that the client takes it for its deadline."""
+        if delay := self._refusals.delay(error):
+            await asyncio.sleep(min(delay, (self.head.timeout or math.inf) / 2))
+
+    def finish(self, error: KilnError | None, request_id: str | None) -> Status:
+        if self._answering and not (error or request_id):
             self._stream.write_headers(_OK_BLOCK, last=True)
             return Status.OK
-        status = _STATUSES.get(error.status, Status.INTERNAL) if error else Status.OK
-        fields = [*(() if self._answering else _FIRST), ("grpc-status", f"{status:d}"), *more]
+        status = status_of(error) if error else Status.OK
+        fields = [*(() if self._answering else _FIRST), ("grpc-status", f"{status:d}")]
+        if request_id:
+            fields.append((REQUEST_ID, request_id))
         if error:
-            text = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
-            fields += [("grpc-message", quote(text, _UNESCAPED)), ("tensorkiln-code", error.code)]
-        if status is Status.UNAVAILABLE:
-            fields.append(("grpc-retry-pushback-ms", "1000"))
+            fields += error_fields(error)
         self._stream.write_headers(header_block(fields), last=True)
         return status
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
+from tensorkiln.api import repository
 from tensorkiln.api.access import Role
 from tensorkiln.api.context import Services
 from tensorkiln.api.routes import oip, triton
@@ -50,16 +51,17 @@ async def _model_statistics(services: Services, request: Any) -> Document:
 
 
 async def _index(services: Services, request: Any) -> Document:
-    return {"models": await triton.index_of(services, only_ready=request.ready)}
+    return {"models": await repository.index(services, only_ready=request.ready)}
 
 
 async def _load(services: Services, request: Any) -> Document:
-    await triton.load_with(services, request.model_name, Override.of(parameter_values(request)))
+    await repository.load(services, request.model_name, Override.of(parameter_values(request)))
     return {}
 
 
 async def _unload(services: Services, request: Any) -> Document:
-    return await triton.unload(request.model_name, services)
+    await repository.unload(services, request.model_name)
+    return {}
 
 
 def _route(request: Any) -> Route:

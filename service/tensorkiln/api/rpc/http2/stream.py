@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
 
 from tensorkiln.api.rpc.http2.frames import (
     DATA,
@@ -11,11 +10,11 @@ from tensorkiln.api.rpc.http2.frames import (
     FRAME_BYTES,
     HEAD,
     HEADERS,
-    WINDOW_UPDATE,
-    WORD,
-    Headers,
     frame,
+    window_update,
 )
+from tensorkiln.api.rpc.http2.headers import Headers
+from tensorkiln.api.rpc.http2.outlet import Outlet
 from tensorkiln.errors import ClientStalled
 from tensorkiln.serving.limits import Room
 
@@ -24,21 +23,12 @@ WINDOW = 1 << 20
 _WIDEST_WINDOW = 1 << 24
 
 
-class Link(Protocol):
-    """What the streams of a connection share."""
-
-    window: int
-    congested: bool
-    patience: float
-    room: Room
-
-    def send(self, *pieces: bytes | memoryview) -> None: ...
-
-
 class Stream:
-    """The connection changes its fields and calls `wake`. One task reads, and one writes."""
+    """The connection feeds it and opens its window. One task reads, and one writes."""
 
-    def __init__(self, link: Link, number: int, headers: Headers, window: int) -> None:
+    def __init__(
+        self, number: int, headers: Headers, window: int, outlet: Outlet, room: Room, timeout: float
+    ) -> None:
         self.number, self.headers = number, headers
         self.window = window
         """The bytes that may be sent now."""
@@ -49,11 +39,21 @@ class Stream:
         self.ended = False
         """The client has sent all that it will."""
         self.finished = False
+        """So have we."""
         self.task: asyncio.Task[None]
-        self._link = link
+        self._outlet, self._room, self._timeout = outlet, room, timeout
         # A client has so many seconds of our waiting to move a frame's worth of bytes.
-        self._allowance, self._moved = link.patience, 0
+        self._allowance, self._moved = timeout, 0
         self._waiters: list[asyncio.Future[None]] = []
+
+    def feed(self, payloads: list[memoryview], size: int, last: bool) -> None:
+        had = len(self.buffer)
+        for payload in payloads:
+            self.buffer += payload
+        self._room.held += len(self.buffer) - had
+        self.credit -= size
+        self.ended = last
+        self.wake()
 
     async def more(self, wanted: int, *, patient: bool = False) -> bool:
         """Wait for the buffer to grow, towards `wanted` bytes. False if it never will."""
@@ -63,8 +63,8 @@ class Stream:
 
         def has_news() -> bool:
             if self.credit <= credit // 2 and not self.ended:
-                more, self.credit = WORD.pack(credit - self.credit), credit
-                self._link.send(frame(WINDOW_UPDATE, 0, self.number, more))
+                self._outlet.send(window_update(self.number, credit - self.credit))
+                self.credit = credit
             return self.ended or len(self.buffer) > had
 
         await self._wait(has_news, patient)
@@ -74,7 +74,7 @@ class Stream:
     def pad(self, count: int) -> None:
         """Put so many bytes in front of the buffer."""
         self.buffer[:0] = bytes(count)
-        self._link.room.held += count
+        self._room.held += count
 
     def take(self, most: int) -> bytearray:
         """The start of the buffer. Of the two parts, it is the smaller that is copied."""
@@ -85,23 +85,23 @@ class Stream:
         else:
             self.buffer = taken[most:]
             del taken[most:]
-        self._link.room.held -= len(taken)
+        self._room.held -= len(taken)
         return taken
 
     def write_headers(self, block: bytes, *, last: bool = False) -> None:
-        self._link.send(frame(HEADERS, END_HEADERS | (END_STREAM * last), self.number, block))
+        self._outlet.send(frame(HEADERS, END_HEADERS | (END_STREAM * last), self.number, block))
         self.finished = last
 
     async def write(self, data: bytes | memoryview) -> None:
-        link, rest = self._link, memoryview(data)
+        outlet, rest = self._outlet, memoryview(data)
         while rest:
             if not self._may_write():
                 await self._wait(self._may_write)
-            size = min(len(rest), self.window, link.window, FRAME_BYTES)
+            size = min(len(rest), self.window, outlet.window, FRAME_BYTES)
             self.window -= size
-            link.window -= size
+            outlet.window -= size
             self._moved += size
-            link.send(HEAD.pack(size << 8 | DATA, 0, self.number), rest[:size])
+            outlet.send(HEAD.pack(size << 8 | DATA, 0, self.number), rest[:size])
             rest = rest[size:]
 
     def wake(self) -> None:
@@ -110,12 +110,12 @@ class Stream:
                 waiter.set_result(None)
 
     def _may_write(self) -> bool:
-        return self.window > 0 and self._link.window > 0 and not self._link.congested
+        return self.window > 0 and self._outlet.window > 0 and not self._outlet.congested
 
     async def _wait(self, until: Callable[[], bool], patient: bool = False) -> None:
         loop = asyncio.get_running_loop()
         if patient or self._moved >= FRAME_BYTES:
-            self._allowance, self._moved = self._link.patience, 0
+            self._allowance, self._moved = self._timeout, 0
         deadline = None if patient else loop.time() + self._allowance
         try:
             async with asyncio.timeout_at(deadline):

@@ -1,4 +1,4 @@
-"""Reads request bodies, up to a limit."""
+"""Streams the body of an upload, plain or multipart, into the store."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -9,37 +9,13 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from tensorkiln.api.compression import expanded
+from tensorkiln.api.http.bodies import chunks_of
 from tensorkiln.documents import PartRole
-from tensorkiln.errors import InvalidRequest, TooLarge
+from tensorkiln.errors import InvalidRequest
 from tensorkiln.store.intake import Intake
 
 _BLOCK = 1 << 20
 _ROLES: dict[bytes, PartRole] = {role.encode(): role for role in get_args(PartRole)}
-
-
-async def chunks_of(request: Request, limit: int, flag: str) -> AsyncIterator[bytes]:
-    """The body, decompressed. The limit holds for what is sent and for what that expands to."""
-    refusal = f"the body is over the limit of {limit} bytes, which {flag} sets"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise TooLarge(refusal)
-    chunks = _up_to(limit, request.stream(), refusal)
-    if (coding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
-        chunks = _up_to(limit, expanded(chunks, coding), f"decompressed, {refusal}")
-    async for chunk in chunks:
-        yield chunk
-
-
-async def body_of(request: Request, limit: int, flag: str) -> bytes:
-    return b"".join([chunk async for chunk in chunks_of(request, limit, flag)])
-
-
-async def _up_to(limit: int, chunks: AsyncIterator[bytes], refusal: str) -> AsyncIterator[bytes]:
-    async for chunk in chunks:
-        limit -= len(chunk)
-        if limit < 0:
-            raise TooLarge(refusal)
-        yield chunk
 
 
 async def receive_upload(request: Request, limit: int, intake: Intake) -> None:
