@@ -1,4 +1,4 @@
-"""Deadlines, full queues, runaways and stalled clients, through both HTTP lanes."""
+"""Deadlines, full queues, runaways and stalled clients, through both HTTP lanes and gRPC."""
 
 import json
 import select
@@ -12,6 +12,7 @@ import pytest
 from tensorkiln.machine import cpu_count
 from tests.metrics import figure
 from tests.networks import floats, model, scale
+from tests.rpc import Http2, framed, infer_request
 from tests.server import Server, encode_request, wait_for
 from tests.sockets import Wire, request_bytes
 
@@ -30,7 +31,7 @@ LOOP = """(int64 turns, float[N] ballast) => (float y, float[N] z) {
 def server(tmp_path_factory):
     limits = {"max-queue": "4", "max-queue-bytes": "32MiB", "max-response": "40MiB"}
     flags = [f"--{name}={value}" for name, value in (limits | {"client-timeout": "1"}).items()]
-    tight = Server(tmp_path_factory.mktemp("overload"), *flags)
+    tight = Server(tmp_path_factory.mktemp("overload"), "--grpc-port=0", *flags)
     yield tight
     tight.stop()
     assert "Traceback" not in tight.log, tight.log
@@ -160,18 +161,42 @@ def test_answers_count_until_they_are_read(server, ones, send):
     assert figure(server, "held_bytes") <= 32 * MIB
 
 
-def test_a_client_that_retries_at_once_is_slowed(server, loop, double, send):
+@pytest.fixture
+def full(server, loop, send):
+    """The model `loop`, with no place left in its queue."""
     for _ in range(4):
         send(spin(loop, "", FOREVER))
     await_pending(server, 4)
+    return loop
+
+
+def assert_is_paced(be_refused):
+    """Ten refusals are prompt, and the rest a tenth of a second apart."""
     began = time.monotonic()
-    wire = send(b"")
     for _ in range(14):
-        wire.send(spin(loop, "", 1))
-        assert wire.reply()[0] == 503
+        be_refused()
     assert time.monotonic() - began > 0.35
-    wire.send(spin(loop, "", 1) + ask(double, "", x=np.float32([4])))
+
+
+def test_a_client_that_retries_at_once_is_slowed(full, double, lane, send):
+    def be_refused():
+        wire.send(spin(full, lane, 1))
+        assert wire.reply()[0] == 503
+
+    wire = send(b"")
+    assert_is_paced(be_refused)
+    wire.send(spin(full, lane, 1) + ask(double, lane, x=np.float32([4])))
     assert (wire.reply()[0], wire.outputs()["y"]) == (503, [8])
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
+def test_a_grpc_client_that_retries_at_once_is_slowed(server, full, method):
+    def be_refused():
+        reply = wire.reply(wire.ask(framed(infer_request(full.name, floats(1))), method))
+        assert "--max-queue" in f"{reply.headers} {reply.data}"
+
+    with Http2(server) as wire:
+        assert_is_paced(be_refused)
 
 
 @pytest.mark.parametrize("part", ["head", "body"])

@@ -5,7 +5,7 @@ import asyncio
 import orjson
 from fastapi import APIRouter, Response
 
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs
+from tensorkiln.api.context import ModelRoute, Shared, on_model
 from tensorkiln.documents import WARMUP_FILE
 from tensorkiln.errors import NotFound
 from tensorkiln.protocols.json_tensors import to_json_with_non_finite
@@ -16,6 +16,8 @@ from tensorkiln.tensors import DATATYPES, Tensors, load_inputs
 router = APIRouter(tags=["inference"])
 
 
+# The inputs may come from the upload, which only the admin key may read.
+@on_model(router.get, "/example", "admin")
 async def example(route: ModelRoute, services: Shared) -> Response:
     """A body for `infer`: the first inputs that the model took when it was compiled."""
     endpoint = await services.registry.resolve(route)
@@ -47,8 +49,3 @@ def _request_for(version: Version, blobs: Blobs) -> bytes:
         for name, array in _known_inputs(version, blobs).items()
     ]
     return orjson.dumps({"inputs": inputs}, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-for path in MODEL_PATHS:
-    # The inputs may come from the upload, which only the admin key may read.
-    router.get(f"{path}/example", dependencies=needs("admin"))(example)
