@@ -1,5 +1,6 @@
 """Framing that the fast lane does itself, and habits of real clients."""
 
+import select
 import socket
 import threading
 
@@ -89,6 +90,6 @@ def test_endless_trailers_are_refused(server, double):
     chunked = {"Content-Length": None, "Transfer-Encoding": "chunked"}
     with Wire(server) as wire:
         wire.send(request_bytes(f"{double.path}/infer", b"1\r\n{\r\n0\r\nX: ", chunked))
-        server.http.get("/v2/health/live")
-        wire.send(b"a" * 66_000)
+        while not select.select([wire.socket], [], [], 0.01)[0]:
+            wire.send(b"a" * 8192)
         assert wire.outputs()["code"] == "too_large"
