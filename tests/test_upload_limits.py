@@ -29,14 +29,19 @@ def server(tmp_path_factory):
 
 
 def tarred(files, **headers):
-    """None stands for a folder."""
+    """None stands for a folder, and a name for a hard link."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as archive:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
-            member.pax_headers, member.size = headers, len(content or b"")
-            member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
-            archive.addfile(member, io.BytesIO(content or b""))
+            member.pax_headers, data = headers, b""
+            if content is None:
+                member.type = tarfile.DIRTYPE
+            elif isinstance(content, str):
+                member.type, member.linkname = tarfile.LNKTYPE, content
+            else:
+                member.size, data = len(content), content
+            archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
 
 
@@ -133,6 +138,7 @@ PAST = {
     "tar folders": (lambda: tarred(empty(21, None)), "--max-files"),
     "zip size": (lambda: zipped(with_model({"zeros": bytes(MIB)})), "--max-unpacked"),
     "tar size": (lambda: tarred(with_model({"zeros": bytes(MIB)})), "--max-unpacked"),
+    "tar links": (lambda: tarred({"zeros": bytes(MIB // 2), "twin": "zeros"}), "--max-unpacked"),
     "tar headers": (lambda: tarred(empty(9), comment="x" * (MIB // 8)), "--max-unpacked"),
     "TorchScript size": (lambda: zipped(TORCHSCRIPT | {"m/data/0": bytes(2 * MIB)}), "--max-unp"),
     "TorchScript in a zip": (

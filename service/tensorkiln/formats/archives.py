@@ -110,15 +110,17 @@ def holds_tar(path: Path) -> bool:
 
 def tar_members(path: Path, room: Room, *, gzipped: bool) -> Members:
     stream: IO[bytes] = io.BufferedReader(_Gunzipped(path)) if gzipped else path.open("rb")
+    sizes: dict[str, int] = {}
     with stream, tarfile.open(fileobj=stream, mode="r:", tarinfo=_TarMember) as archive:
         for member in archive:
+            sizes[member.name] = sizes.get(member.linkname, 0) if member.islnk() else member.size
             # Headers count too, or an archive of nothing else could expand without end.
-            room.take(files=1, size=member.size + member.offset_data - member.offset)
+            room.take(files=1, size=sizes[member.name] + member.offset_data - member.offset)
             # Each later member would get a copy of these.
             archive.pax_headers = {}
             if member.isfile() and (content := archive.extractfile(member)):
                 yield member.name, iter(partial(content.read, _PIECE), b"")
-            elif member.islnk():
+            elif member.islnk() and member.linkname in sizes:
                 yield member.name, member.linkname
             elif member.issym():
                 raise InvalidModel(

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.formats import refusals
+from tensorkiln.formats.reach import reachable
 from tensorkiln.formats.tensorflow import walk
+from tensorkiln.formats.tensorflow.read import lite
 from tensorkiln.formats.tensorflow.walk import describe, operands
 
 _DANGERS = {
@@ -42,6 +44,9 @@ _RANDOM = re.compile(
     r"Random(?!.*Grad$|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|Timestamp"
     r"|.*CandidateSampler|SampleDistortedBoundingBox.*|NonDeterministicInts"
 )
+_LITE_RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
+# The options by which an op runs other subgraphs. CALL_ONCE, which only sets up, is left out.
+_LITE_CALLS = ("thenSubgraphIndex", "elseSubgraphIndex", "condSubgraphIndex", "bodySubgraphIndex")
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class _Step:
     """For each operand, the node that it comes from, however it was handed on."""
 
 
-def danger_of(op: str) -> str | None:
+def _danger_of(op: str) -> str | None:
     return next((what for what, ops in _DANGERS.items() if re.fullmatch(ops, op)), None)
 
 
@@ -69,7 +74,7 @@ def refuse_unsafe(graph: Any, own_files: Collection[str] = ()) -> None:
             name in node.attr and not node.attr[name].s.startswith(harmless)
             for name, harmless in _PLACES.items()
         )
-        if danger := "touches files" if names_file else danger_of(node.op):
+        if danger := "touches files" if names_file else _danger_of(node.op):
             raise refusals.unsafe(describe(node), danger, [node.name])
 
 
@@ -87,6 +92,28 @@ def refuse_state(graph: Any, outputs: Iterable[str]) -> None:
 def random_node(graph: Any, outputs: Iterable[str]) -> str | None:
     steps = _steps(graph, walk.needed_by(outputs, graph.node))
     return next((describe(step.node) for step in steps if _RANDOM.fullmatch(step.node.op)), None)
+
+
+def check_lite(model: Any, start: int) -> str | None:
+    """Refuse an unsafe or stateful Lite model, and return the op that makes it random."""
+    ops = [lite.op_of(code) for code in model.operatorCodes or ()]
+    for op in ops:
+        if op.startswith("Flex") and (danger := _danger_of(op.removeprefix("Flex"))):
+            raise refusals.unsafe(f"the op {op}", danger)
+
+    def callees(index: int) -> Iterator[int]:
+        for step in model.subgraphs[index].operators or ():
+            yield from (getattr(step.builtinOptions, option, index) for option in _LITE_CALLS)
+
+    random = None
+    for graph in (model.subgraphs[index] for index in sorted(reachable([start], callees))):
+        for step in graph.operators or ():
+            op, operands = ops[step.opcodeIndex], [graph.tensors[i] for i in step.inputs if i >= 0]
+            kept = [each for each in operands if each.isVariable and "SEQUENCE" not in op]
+            if state := operands[:1] if op == "ASSIGN_VARIABLE" else kept:
+                raise refusals.stateful([lite.text(each.name) for each in state], f"the op {op}")
+            random = f"the op {op}" if op in _LITE_RANDOM else random
+    return random
 
 
 def _steps(graph: Any, start: Iterable[Any]) -> Iterator[_Step]:

@@ -2,7 +2,6 @@
 
 import shutil
 import struct
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,8 @@ import msgspec
 
 from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel
-from tensorkiln.formats import refusals
 from tensorkiln.formats.original import Context, Conversion, Found, Original
 from tensorkiln.formats.precision import commonest_precision
-from tensorkiln.formats.reach import reachable
 from tensorkiln.formats.stated import choose_outputs, narrow
 from tensorkiln.formats.tensorflow import convert, effects, interface
 from tensorkiln.formats.tensorflow.opening.packing import pack_and_load
@@ -21,10 +18,6 @@ from tensorkiln.formats.tensorflow.read import lite
 from tensorkiln.runtimes.tensorflow import NAME
 from tensorkiln.runtimes.tensorflow.lite import LITE_FILE, SELECTION_FILE, Selection
 from tensorkiln.tensors import Signature
-
-_RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
-# The options by which an op runs other subgraphs. CALL_ONCE, which only sets up, is left out.
-_CALLS = ("thenSubgraphIndex", "elseSubgraphIndex", "condSubgraphIndex", "bodySubgraphIndex")
 
 
 def open_lite(found: Found, context: Context) -> Original:
@@ -36,7 +29,7 @@ def open_lite(found: Found, context: Context) -> Original:
             tuple(interface.spec_of(name, *lite.type_of(tensors[i])) for name, i in each.items())
             for each in (ends.inputs, ends.outputs)
         )
-        random = _check_effects(model, ends.subgraph)
+        random = effects.check_lite(model, ends.subgraph)
         precision = _precision(model)
     except (struct.error, IndexError, KeyError, TypeError, ValueError, AttributeError):
         raise InvalidModel(
@@ -88,28 +81,6 @@ def _select(model: Any, options: Options) -> Selection:
             for role, ends in (("input", main.inputs), ("output", main.outputs))
         )
     return Selection(subgraph, inputs, choose_outputs(options.output, outputs))
-
-
-def _check_effects(model: Any, start: int) -> str | None:
-    """Returns the op that makes the model random."""
-    ops = [lite.op_of(code) for code in model.operatorCodes or ()]
-    for op in ops:
-        if op.startswith("Flex") and (danger := effects.danger_of(op.removeprefix("Flex"))):
-            raise refusals.unsafe(f"the op {op}", danger)
-
-    def callees(index: int) -> Iterator[int]:
-        for step in model.subgraphs[index].operators or ():
-            yield from (getattr(step.builtinOptions, option, index) for option in _CALLS)
-
-    random = None
-    for graph in (model.subgraphs[index] for index in sorted(reachable([start], callees))):
-        for step in graph.operators or ():
-            op, operands = ops[step.opcodeIndex], [graph.tensors[i] for i in step.inputs if i >= 0]
-            kept = [each for each in operands if each.isVariable and "SEQUENCE" not in op]
-            if state := operands[:1] if op == "ASSIGN_VARIABLE" else kept:
-                raise refusals.stateful([lite.text(each.name) for each in state], f"the op {op}")
-            random = f"the op {op}" if op in _RANDOM else random
-    return random
 
 
 def _blocker(model: Any, ends: Selection) -> str | None:

@@ -14,7 +14,7 @@ from tensorkiln.formats.stated import no_such_output
 from tensorkiln.formats.tensorflow import effects, read, validate
 from tensorkiln.formats.tensorflow.inline import inlined
 from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE, choose_signature
-from tensorkiln.formats.tensorflow.opening.graph_def import infer_ends
+from tensorkiln.formats.tensorflow.interface.inferred import infer_ends
 from tensorkiln.formats.tensorflow.opening.packing import diagnose
 from tensorkiln.formats.tensorflow.opening.restore import with_full_restore
 from tensorkiln.formats.tensorflow.opening.servable import Servable, open_servable

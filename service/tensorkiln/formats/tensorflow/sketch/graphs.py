@@ -13,7 +13,7 @@ from tensorkiln.errors import CompileError
 from tensorkiln.formats.original import Context, Found
 from tensorkiln.formats.tensorflow import read
 from tensorkiln.formats.tensorflow.interface import DEFAULT_SIGNATURE
-from tensorkiln.formats.tensorflow.opening.graph_def import infer_ends
+from tensorkiln.formats.tensorflow.interface.inferred import infer_ends
 from tensorkiln.formats.tensorflow.sketch import nodes
 from tensorkiln.formats.tensorflow.walk import functions_of, needed_by
 from tensorkiln.graph.sketch import Op, Sketch, Type
