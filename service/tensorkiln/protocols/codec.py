@@ -12,9 +12,14 @@ Body: TypeAlias = tuple[bytes, int | None]
 ReplyBody: TypeAlias = tuple[Content, int | None]
 
 JSON_DEPTH = 64
+_MOST_MICROSECONDS = 30_000
 
 Message_contra = TypeVar("Message_contra", contravariant=True)
 Answer_co = TypeVar("Answer_co", covariant=True)
+
+
+class Laborious(Exception):
+    """The message would hold up the event loop, so another process is to convert it."""
 
 
 class Contract(msgspec.Struct, frozen=True):
@@ -28,6 +33,13 @@ class Contract(msgspec.Struct, frozen=True):
     batching: bool
     max_elements: int
     max_json_depth: int = JSON_DEPTH
+    hurried: bool = False
+    """The codec shares its process with the event loop."""
+
+    def check_effort(self, microseconds: float) -> None:
+        """To be called, with a rough estimate, before work on Python objects one by one."""
+        if self.hurried and microseconds > _MOST_MICROSECONDS:
+            raise Laborious
 
 
 class OtherSignature(Exception):
@@ -51,6 +63,9 @@ class Codec(Protocol[Message_contra, Answer_co]):
     """Made once for each endpoint. It may be called on any thread, and raises `KilnError`s."""
 
     def __init__(self, contract: Contract) -> None: ...
+
+    def text_size(self, message: Message_contra, /) -> int:
+        """The bytes that `decode` has to parse. The rest it takes as they lie."""
 
     def decode(self, message: Message_contra, /) -> Decoded: ...
 

@@ -160,8 +160,9 @@ def to_json_with_non_finite(array: Array) -> Any:
 
 
 def spell_non_finite(floats: Array) -> orjson.Fragment:
+    """For an array that has some."""
     pieces = orjson.dumps(floats, option=orjson.OPT_SERIALIZE_NUMPY).split(b"null")
-    words = [json.dumps(value).encode() for value in floats[~np.isfinite(floats)].tolist()]
+    words = json.dumps(floats[~np.isfinite(floats)].tolist()).encode()[1:-1].split(b", ")
     return orjson.Fragment(b"".join(itertools.chain(*zip(pieces, [*words, b""], strict=True))))
 
 

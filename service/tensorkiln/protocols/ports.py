@@ -23,6 +23,7 @@ class Ports:
         self._required = {spec.name for spec in signature.required}
         self._unused = [spec.name for spec in signature.inputs if spec.unused]
         self._natural = [spec.name for spec in signature.required if spec.natural]
+        self.takes_strings = any(spec.datatype == "BYTES" for spec in signature.inputs)
         # TensorFlow's strings are any bytes. Those of ONNX and PyTorch are text.
         self.only_text = contract.runtime != "tensorflow"
         # Most requests repeat the names, types and shapes of an earlier one.
@@ -52,6 +53,7 @@ class Ports:
     def read_binary(self, reader: TensorReader, data: memoryview) -> Array:
         if reader.datatype == "BYTES":
             self.count(reader.count)
+            self.contract.check_effort(min(reader.count, len(data) / 4))
         return from_binary(data, reader.datatype, reader.shape, only_text=self.only_text)
 
     def count(self, values: int) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+import msgspec
+
 from tensorkiln.facade import Binding
 from tensorkiln.protocols.codec import Codec, Contract, Decoded
 from tensorkiln.tensors import Tensors
@@ -15,10 +17,12 @@ class BoundCodec:
     ) -> None:
         self.kind, self._contract, self._binding = kind, contract, binding
         self._codec = kind(contract)
+        self.text_size = self._codec.text_size
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         # A codec cannot be pickled, so a helper process makes its own.
-        return type(self), (self.kind, self._contract, self._binding)
+        contract = msgspec.structs.replace(self._contract, hurried=False)
+        return type(self), (self.kind, contract, self._binding)
 
     def decode(self, message: Any) -> Decoded:
         request = self._codec.decode(message)

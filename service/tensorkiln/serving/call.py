@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tensorkiln.errors import DeadlineExceeded, KilnError, Overloaded, TooLarge
-from tensorkiln.protocols.codec import Decoded, OtherSignature
-from tensorkiln.protocols.oip.grpc_wire import InferRequest
+from tensorkiln.protocols.codec import Decoded, Laborious, OtherSignature
 from tensorkiln.serving.batch import Job, Result
 from tensorkiln.serving.bound_codec import BoundCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT, ON_LOOP_BYTES
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
     from tensorkiln.serving.endpoint import Endpoint
 
 _TEXT_PER_VALUE = 10
+_TEXT_PER_STRING = 50
+"""A string takes as long to write as so many bytes of numbers."""
 
 
 class Abandoned(Exception):
@@ -52,13 +53,9 @@ class Call(msgspec.Struct, eq=False):
         traffic.room.held += size
         self.deadline = self.came + traffic.settings.request_timeout
         traffic.deadlines.add(self)
-        if size > AT_ONCE_TEXT:
-            text = _text_in(message, endpoint.takes_strings)
-            if text > AT_ONCE_TEXT or size > ON_LOOP_BYTES:
-                self._convert(partial(self.codec.decode, message), size, text, self._decoded)
-                return
+        text = self.codec.text_size(message) if size > AT_ONCE_TEXT else 0
         try:
-            self._decoded(self.codec.decode(message))
+            self._convert(self.codec.decode, (message,), size, text, self._decoded)
         except Exception as error:
             self._fail(error)
 
@@ -106,17 +103,15 @@ class Call(msgspec.Struct, eq=False):
         size = text = 0
         for array in outputs.values():
             size += array.nbytes
-            if not self.binary or array.dtype.hasobject:
+            if array.dtype.hasobject:
+                text += array.size * _TEXT_PER_STRING
+            elif not self.binary:
                 text += array.size * _TEXT_PER_VALUE
         try:
             self._check_size(size)
             if size > self.size + TRIFLE_BYTES:
                 self._grow(size - self.size)
-            if text > AT_ONCE_TEXT or size > ON_LOOP_BYTES:
-                work = partial(self.codec.encode, outputs, self.form)
-                self._convert(work, size, text, self._encoded)
-            else:
-                self._encoded(self.codec.encode(outputs, self.form))
+            self._convert(self.codec.encode, (outputs, self.form), size, text, self._encoded)
         except Exception as error:
             self._fail(error)
 
@@ -147,6 +142,22 @@ class Call(msgspec.Struct, eq=False):
             )
 
     def _convert(
+        self,
+        method: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        size: int,
+        text: int,
+        then: Callable[[Any], None],
+    ) -> None:
+        """Call the codec at once if that is quick, and through the converter if not."""
+        if text <= AT_ONCE_TEXT and size <= ON_LOOP_BYTES:
+            try:
+                return then(method(*arguments))
+            except Laborious:
+                pass
+        return self._convert_later(partial(method, *arguments), size, text, then)
+
+    def _convert_later(
         self, work: Callable[[], Any], size: int, text: int, then: Callable[[Any], None]
     ) -> None:
         def converted(task: asyncio.Task[Any]) -> None:
@@ -200,14 +211,6 @@ class Call(msgspec.Struct, eq=False):
         cells[PENDING_BYTES] -= self.size
         traffic.room.held -= self.size
         traffic.deadlines.discard(self)
-
-
-def _text_in(message: Any, strings: bool) -> int:
-    """The bytes of a message that have to be parsed."""
-    if isinstance(message, InferRequest):
-        return len(message.rest) + (sum(map(len, message.raw)) if strings else 0)
-    body, json_length = message
-    return len(body) if strings or json_length is None else int(json_length)
 
 
 def _outcome(error: Exception) -> str:

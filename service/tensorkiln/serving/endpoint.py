@@ -61,9 +61,9 @@ class Endpoint:
             batcher.info.batching,
             traffic.settings.max_elements,
             traffic.settings.max_json_depth,
+            hurried=True,
         )
         self.converter = Converter(traffic.helpers, traffic.turn_on_loop)
-        self.takes_strings = any(spec.datatype == "BYTES" for spec in self.signature.inputs)
         self.signatures = Signatures(version.signature_name)
         self._longest_wait = min(traffic.settings.max_wait, traffic.settings.request_timeout / 2)
         self._codecs: dict[type, BoundCodec] = {}

@@ -1,6 +1,7 @@
 """The routes of Triton's extensions to the Open Inference Protocol."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -14,6 +15,7 @@ from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.oip.metadata import model_config
 from tensorkiln.protocols.oip.repository import read_index_request, read_load_request
 from tensorkiln.protocols.oip.request import NO_SHARED_MEMORY
+from tensorkiln.serving.converter import ON_LOOP_BYTES
 
 router = APIRouter(tags=["triton"])
 
@@ -60,7 +62,9 @@ async def load(name: str, request: Request, services: Shared) -> dict[str, str]:
     With the parameters `config` and `file:1/model.onnx` (in Base64), it makes a new version first.
     """
     body = await body_of(request, services.settings.max_request, "--max-request")
-    await repository.load(services, name, await asyncio.to_thread(read_load_request, body))
+    # The parser keeps the interpreter lock, which a thread would hold for too long on a large body.
+    call = services.traffic.helpers.call if len(body) > ON_LOOP_BYTES else asyncio.to_thread
+    await repository.load(services, name, await call(partial(read_load_request, body)))
     return {"name": name}
 
 

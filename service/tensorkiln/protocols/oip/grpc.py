@@ -50,6 +50,10 @@ class GrpcCodec:
         self._all_raw = wanted_outputs(self._ports, None, binary=True)
         self._head = lru_cache(256)(self._describe)
 
+    def text_size(self, message: InferRequest) -> int:
+        strings = sum(map(len, message.raw)) if self._ports.takes_strings else 0
+        return len(message.rest) + strings
+
     def decode(self, message: InferRequest) -> Decoded:
         limit = self._ports.contract.max_elements
         if len(message.rest) > _SPARE_BYTES + _BYTES_A_VALUE * limit:
@@ -99,15 +103,15 @@ class GrpcCodec:
         ]
         wanted = wanted_outputs(ports, outputs, binary=True)
         as_raw = parameters.binary_data_output
-        cheap = as_raw and all(classes is None for _, _, classes in wanted)
+        cheap = as_raw and not any(each.classes for each in wanted)
         return scheduled(tensors, (wanted, as_raw, request.id), parameters, binary=cheap)
 
-    def encode(self, tensors: Tensors, form: tuple[Wanted, bool, str]) -> Content:
+    def encode(self, tensors: Tensors, form: tuple[list[Wanted], bool, str]) -> Content:
         wanted, raw, request_id = form
-        arrays = [
-            tensors[name] if top is None else top.top(tensors[name]) for name, _, top in wanted
-        ]
-        head = self._head(*[(w[0], a.dtype, a.shape) for w, a in zip(wanted, arrays, strict=True)])
+        arrays = [each.pick(tensors, self._ports.contract) for each in wanted]
+        head = self._head(
+            *[(w.name, a.dtype, a.shape) for w, a in zip(wanted, arrays, strict=True)]
+        )
         # FP16 and BF16 have no typed field, and the two forms may not be mixed.
         if not raw and all(DATATYPES[array.dtype] in _FIELDS for array in arrays):
             return _typed(head, request_id, arrays)
@@ -124,6 +128,7 @@ class GrpcCodec:
                 f"shape {shape} needs {reader.count} values in {field!r}, got {len(values)}"
             )
         if reader.datatype == "BYTES":
+            self._ports.contract.check_effort(reader.count)
             only_text = self._ports.only_text
             strings = [to_element(s, index, only_text=only_text) for index, s in enumerate(values)]
             return reader.read_strings(strings)

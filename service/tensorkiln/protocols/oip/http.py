@@ -12,7 +12,8 @@ from msgspec import UNSET
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH, to_binary, to_element
 from tensorkiln.protocols.codec import Body, Contract, Decoded, ReplyBody
-from tensorkiln.protocols.json_body import Bulk, JsonBody
+from tensorkiln.protocols.json_body import JsonBody
+from tensorkiln.protocols.json_bulk import Bulk
 from tensorkiln.protocols.json_tensors import (
     has_non_finite,
     to_json,
@@ -41,21 +42,25 @@ class OipCodec:
     """Checks requests against one model version's signature, and writes its replies."""
 
     def __init__(self, contract: Contract) -> None:
-        self._name, self._version = contract.name, contract.version
+        self._contract = contract
         self._ports = ports = Ports(contract)
         self._parse = JsonBody(Request, _FORM, ports, _in_bulk).parse
         self._all_as_json = wanted_outputs(ports, None, binary=False)
 
+    def text_size(self, message: Body) -> int:
+        body, json_length = message
+        return len(body) if json_length is None or self._ports.takes_strings else json_length
+
     def decode(self, message: Body) -> Decoded:
-        body, header_length = message
-        if header_length is None:
+        body, json_length = message
+        if json_length is None:
             request, position = self._parse(body), len(body)
-        elif header_length == 0:
+        elif json_length == 0:
             return self._decode_raw(body)
-        elif header_length <= len(body):
-            request, position = self._parse(body[:header_length]), header_length
+        elif json_length <= len(body):
+            request, position = self._parse(body[:json_length]), json_length
         else:
-            raise InvalidRequest(f"{HEADER_LENGTH} is {header_length}, past the end of the body")
+            raise InvalidRequest(f"{HEADER_LENGTH} is {json_length}, past the end of the body")
 
         ports, parameters = self._ports, request.parameters
         if parameters:
@@ -85,27 +90,27 @@ class OipCodec:
             return Decoded(tensors, (self._all_as_json, request.id))
         parameters = parameters or Parameters()
         wanted = wanted_outputs(ports, request.outputs, parameters.binary_data_output)
-        cheap = all(binary and classes is None for _, binary, classes in wanted)
+        cheap = all(each.binary and not each.classes for each in wanted)
         return scheduled(tensors, (wanted, request.id), parameters, binary=cheap)
 
-    def encode(self, tensors: Tensors, form: tuple[Wanted, str | None]) -> ReplyBody:
-        wanted, request_id = form
+    def encode(self, tensors: Tensors, form: tuple[list[Wanted], str | None]) -> ReplyBody:
+        (wanted, request_id), contract = form, self._contract
         outputs: list[dict[str, Any]] = []
         blocks: list[memoryview] = []
-        for name, binary, classes in wanted:
-            array = tensors[name] if classes is None else classes.top(tensors[name])
+        for each in wanted:
+            array = each.pick(tensors, contract)
             output: dict[str, Any] = {
-                "name": name,
+                "name": each.name,
                 "datatype": DATATYPES[array.dtype],
                 "shape": array.shape,
             }
-            if binary:
+            if each.binary:
                 blocks.append(to_binary(array))
                 output["parameters"] = {"binary_data_size": len(blocks[-1])}
             else:
                 output["data"] = to_json(array)
             outputs.append(output)
-        reply = {"model_name": self._name, "model_version": self._version, "outputs": outputs}
+        reply = {"model_name": contract.name, "model_version": contract.version, "outputs": outputs}
         if request_id is not None:
             reply["id"] = request_id
 

@@ -1,19 +1,16 @@
 """What an inference request asks for besides its tensors, over HTTP and gRPC alike."""
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from tensorkiln.errors import InvalidRequest
-from tensorkiln.protocols.codec import Decoded
+from tensorkiln.protocols.codec import Contract, Decoded
 from tensorkiln.protocols.oip.classification import Classes
 from tensorkiln.protocols.ports import Ports
-from tensorkiln.tensors import Tensors
+from tensorkiln.tensors import Array, Tensors
 
 Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-Wanted: TypeAlias = list[tuple[str, bool, Classes | None]]
-"""The outputs to send: each one's name, whether it goes as binary, and its classes if it is those
-that are asked for."""
 
 NO_SHARED_MEMORY = "shared memory is not supported; send the tensors in the request, as binary"
 
@@ -70,19 +67,31 @@ class Request(msgspec.Struct, gc=False):
             self.id.encode()  # A lone surrogate could not be sent back.
 
 
-def wanted_outputs(ports: Ports, outputs: list[Output] | None, binary: bool) -> Wanted:
+class Wanted(NamedTuple):
+    """An output to send."""
+
+    name: str
+    binary: bool
+    classes: Classes | None = None
+    """If it is its highest classes that are asked for."""
+
+    def pick(self, tensors: Tensors, contract: Contract) -> Array:
+        array = tensors[self.name]
+        return array if self.classes is None else self.classes.top(array, contract)
+
+
+def wanted_outputs(ports: Ports, outputs: list[Output] | None, binary: bool) -> list[Wanted]:
     if not outputs:
-        return [(name, binary, None) for name in ports.outputs]
-    wanted: dict[str, tuple[str, bool, Classes | None]] = {}
+        return [Wanted(name, binary) for name in ports.outputs]
+    wanted: dict[str, Wanted] = {}
     for output in outputs:
         spec, own = ports.output(output.name), output.parameters or TensorParameters()
-        count = own.classification
         if spec.name in wanted:
             raise InvalidRequest(f"the output {spec.name!r} is asked for more than once")
-        wanted[spec.name] = (
+        wanted[spec.name] = Wanted(
             spec.name,
             binary if own.binary_data is None else own.binary_data,
-            Classes.of(spec, count, ports.contract) if count else None,
+            Classes.of(spec, own.classification) if own.classification else None,
         )
     return list(wanted.values())
 

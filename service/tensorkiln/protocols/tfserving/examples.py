@@ -32,6 +32,9 @@ class _ExamplesCodec:
         self._ports = Ports(contract)
         self._parse = JsonBody(Request, _FORM, self._ports).parse
 
+    def text_size(self, message: Body) -> int:
+        return len(message[0])
+
     def decode(self, message: Body) -> Decoded:
         request, ports = self._parse(message[0]), self._ports
         ports.select(request.signature_name)
@@ -44,6 +47,8 @@ class _ExamplesCodec:
             )
         if not request.examples:
             raise InvalidRequest("'examples' is empty")
+        count = sum(len(each) + 1 for each in (request.context, *request.examples))
+        ports.contract.check_effort(5 * count)
         context = _serialized(request.context)
         ports.count(len(context) * len(request.examples))
         examples = []
@@ -80,6 +85,7 @@ class ClassifyCodec(_ExamplesCodec):
             if array.shape != shape or array.shape[:-1] != (rows,):
                 raise _not_rows(name, array)
         self._ports.count(scores.size)
+        self._ports.contract.check_effort(4 * scores.size)
 
         def document(exact: bool) -> dict[str, Any]:
             results = [

@@ -9,7 +9,8 @@ from msgspec import UNSET
 
 from tensorkiln.errors import InvalidRequest, InvalidTensor, listing
 from tensorkiln.protocols.codec import Body, Contract, Decoded
-from tensorkiln.protocols.json_body import Bulk, JsonBody
+from tensorkiln.protocols.json_body import JsonBody
+from tensorkiln.protocols.json_bulk import Bulk
 from tensorkiln.protocols.ports import Ports, faulty
 from tensorkiln.protocols.tfserving.values import is_base64, nested, read_strings, shape_of, write
 from tensorkiln.tensors import Array, Tensors
@@ -38,6 +39,9 @@ class PredictCodec:
         self._ports = ports = Ports(contract)
         self._only = ports.only_input()
         self._parse = JsonBody(Request, _FORM, ports, self._in_bulk).parse
+
+    def text_size(self, message: Body) -> int:
+        return len(message[0])
 
     def decode(self, message: Body) -> Decoded:
         request = self._parse(message[0])
@@ -132,6 +136,7 @@ class PredictCodec:
             )
         rows = len(tensors[next(iter(shapes))])
         self._ports.count(rows * len(shapes))
+        self._ports.contract.check_effort(2 * rows * len(shapes))
         return rows
 
     def _in_bulk(self, bulk: Bulk) -> Request:

@@ -1,23 +1,19 @@
-"""Reads and writes many messages at once, where they differ only in their numbers and their id.
-
-A stencil is cut by probing a codec with numbers that can be found again, so it works for any HTTP
-protocol. It never explains a fault: it gives up, and leaves the messages to the codec.
-"""
+"""Stencils that read the inputs of many requests at once."""
 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
-import orjson
 import simdjson
 
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.codec import Body, Decoded, HttpCodec, OtherSignature
-from tensorkiln.protocols.json_body import has_negative_zero, wide_numbers
-from tensorkiln.protocols.json_tensors import TensorReader, to_json
+from tensorkiln.protocols.json_bulk import wide_numbers
+from tensorkiln.protocols.json_tensors import TensorReader
+from tensorkiln.protocols.json_text import has_negative_zero
+from tensorkiln.protocols.stencils.probing import MARK, Misfit, Tag, around, is_numeric, only_span
 from tensorkiln.tensors import DATATYPES, Array, Shape, Tensors
 
 _LIST = re.compile(rb"\[[-+.\deE \t\r\n,\[\]]*\]")
@@ -26,23 +22,10 @@ _NOT_PUNCTUATION = b"-+.0123456789eE \t\r\n"
 _STRING = re.compile(rb':\s*"([^"\\]*)"')
 # The characters that stand for themselves in a JSON string, whoever writes it.
 _VERBATIM = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
-_MARK = b"mark-of-a-stencil"
 _MOST_PROBES = 128
 _FEW_BYTES = 2048
 
 _reader_of = lru_cache(1024)(TensorReader)
-
-
-class Misfit(Exception):
-    """The stencil cannot vouch for these messages."""
-
-
-class Tag(NamedTuple):
-    """A string of the request that the reply repeats, such as its id."""
-
-    found: re.Match[bytes]
-    marked_form: object
-    """The form of the request with `_MARK` for that string."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +62,7 @@ class JsonStencil:
         """`request` is what the codec made of `body`."""
         lists, strings = list(_LIST.finditer(body)), list(_STRING.finditer(body))
         too_many = len(lists) + len(strings) > _MOST_PROBES
-        if too_many or not all(map(_is_numeric, request.inputs.values())):
+        if too_many or not all(map(is_numeric, request.inputs.values())):
             raise Misfit
         named = [(name, at) for at in lists if (name := _input_at(at, codec, request))]
         if not named or sorted(name for name, _ in named) != sorted(request.inputs):
@@ -92,7 +75,7 @@ class JsonStencil:
         if self.tag:
             holes[self.tag.found.span(1)] = None
         self._fields = [holes[span] for span in sorted(holes)]
-        self.prefix, *self._between, self.suffix = _around(body, sorted(holes))
+        self.prefix, *self._between, self.suffix = around(body, sorted(holes))
         if not _equal(self.read([body])[0], request.inputs):
             raise Misfit
 
@@ -121,7 +104,7 @@ class BinaryStencil:
 
     def __init__(self, codec: HttpCodec, message: Body, request: Decoded) -> None:
         body, json_length = message
-        if not request.inputs or not all(map(_is_numeric, request.inputs.values())):
+        if not request.inputs or not all(map(is_numeric, request.inputs.values())):
             raise Misfit
         self.prefix, self._length = body[:json_length], len(body)
         start = len(self.prefix)
@@ -130,7 +113,7 @@ class BinaryStencil:
         probe, trial = self.prefix + noise.tobytes(), self.prefix + (~noise).tobytes()
         self._fields = []
         for name, array in codec.decode((probe, json_length)).inputs.items():
-            if not (span := _only_span(probe, array.tobytes(), start)):
+            if not (span := only_span(probe, array.tobytes(), start)):
                 raise Misfit
             self._fields.append((name, slice(*span), array.dtype, array.shape[1:]))
         for each in (body, trial):
@@ -146,56 +129,6 @@ class BinaryStencil:
             for name, columns, dtype, row in self._fields
         }
         return inputs, []
-
-
-class ReplyStencil:
-    def __init__(
-        self, codec: HttpCodec, outputs: Tensors, form: object, tag: Tag | None = None
-    ) -> None:
-        """For outputs that are like these in type and shape."""
-        if not all(map(_is_numeric, outputs.values())):
-            raise Misfit
-        random = np.random.default_rng(0)
-        # The two differ in every number, so the trial shows up any that the probe did not find.
-        probe, trial = (
-            {name: _like(array, random, *span) for name, array in outputs.items()}
-            for span in ((0.8, 1), (0.1, 0.7))
-        )
-        content, self._json_length = codec.encode(probe, tag.marked_form if tag else form)
-        text = bytes(content)
-        self._layouts = {name: (array.dtype, array.shape) for name, array in outputs.items()}
-        # An output is written flat, or nested, or as raw bytes, or not at all.
-        holes: dict[tuple[int, int], tuple[str, Shape | None] | None] = {}
-        for name, array in probe.items():
-            for shape in [None] if self._json_length else [(array.size,), array.shape]:
-                if span := _only_span(text, _numbers(array, 1, shape)[0]):
-                    holes[span] = name, shape
-                    break
-        if tag:
-            # Tags differ in length, and so would the JSON before binary data.
-            if self._json_length or not (span := _only_span(text, _MARK)):
-                raise Misfit
-            holes[span] = None
-        self._fields = [holes[span] for span in sorted(holes)]
-        literals = _around(text, sorted(holes))
-        self._template = b"%s".join(literal.replace(b"%", b"%%") for literal in literals)
-        self.length = len(text)
-        tags = [tag.found[1]] if tag else []
-        if not holes or self.write(trial, 1, tags) != [codec.encode(trial, form)]:
-            raise Misfit
-
-    def write(self, outputs: Tensors, count: int, tags: list[bytes]) -> list[Body]:
-        """The replies to `count` requests, whose outputs are joined on their first axis."""
-        for name, (dtype, shape) in self._layouts.items():
-            array = outputs[name]
-            if array.dtype != dtype or array.shape != (count * shape[0], *shape[1:]):
-                raise Misfit
-        template, json_length = self._template, self._json_length
-        columns = [
-            _numbers(outputs[field[0]], count, field[1]) if field else tags
-            for field in self._fields
-        ]
-        return [(template % numbers, json_length) for numbers in zip(*columns, strict=True)]
 
 
 def _input_at(found: re.Match[bytes], codec: HttpCodec, request: Decoded) -> str | None:
@@ -218,7 +151,7 @@ def _input_at(found: re.Match[bytes], codec: HttpCodec, request: Decoded) -> str
 
 
 def _tag_at(found: re.Match[bytes], codec: HttpCodec, request: Decoded) -> Tag | None:
-    other = _decoded_with(_MARK, found.span(1), found.string, codec)
+    other = _decoded_with(MARK, found.span(1), found.string, codec)
     if other and other.form != request.form and _equal(other.inputs, request.inputs):
         return Tag(found, other.form)
     return None
@@ -228,42 +161,9 @@ def _decoded_with(
     probe: bytes, span: tuple[int, int], body: bytes, codec: HttpCodec
 ) -> Decoded | None:
     try:
-        return codec.decode((probe.join(_around(body, [span])), None))
+        return codec.decode((probe.join(around(body, [span])), None))
     except (KilnError, OtherSignature):
         return None
-
-
-def _around(text: bytes, spans: list[tuple[int, int]]) -> list[bytes]:
-    """The text before, between and after spans that are in order."""
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-
-
-def _only_span(text: bytes, part: bytes, start: int = 0) -> tuple[int, int] | None:
-    at = text.find(part, start)
-    return (at, at + len(part)) if 0 <= at == text.rfind(part) else None
-
-
-def _numbers(array: Array, count: int, shape: Shape | None) -> list[bytes]:
-    """Each request's part of the array: raw, or as JSON without the brackets at its two ends."""
-    if shape is None:
-        raw, size = array.tobytes(), array.nbytes // count
-        return [raw[start : start + size] for start in range(0, len(raw), size)]
-    depth = len(shape)
-    text = orjson.dumps(to_json(array).reshape(count, *shape), option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"n" in text:
-        # "null", for a number that is not finite.
-        raise Misfit
-    return text[depth + 1 : -depth - 1].split(b"]" * depth + b"," + b"[" * depth)
-
-
-def _like(array: Array, random: np.random.Generator, low: float, high: float) -> Array:
-    most = 128 if array.dtype.itemsize == 1 else 30_000
-    return (most * random.uniform(low, high, array.shape)).astype(array.dtype)
-
-
-def _is_numeric(array: Array) -> bool:
-    return array.dtype.kind in "fiu" and array.ndim > 0 and array.size > 0
 
 
 def _equal(one: Tensors, other: Tensors) -> bool:
