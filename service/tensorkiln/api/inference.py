@@ -56,10 +56,15 @@ async def answer(
     endpoint: Endpoint, kind: type[Codec[Message, Answer]], message: Message, size: int, came: float
 ) -> Answer:
     """`Endpoint.submit` for a request that has a task. Cancelling that gives the request up."""
-    answers: asyncio.Queue[Answer | Exception] = asyncio.Queue()
-    call = endpoint.submit(kind, message, size, answers.put_nowait, came)
+    outcome: asyncio.Future[Answer | Exception] = asyncio.Future()
+
+    def settle(result: Answer | Exception) -> None:
+        if not outcome.cancelled():
+            outcome.set_result(result)
+
+    call = endpoint.submit(kind, message, size, settle, came)
     try:
-        result = await answers.get()
+        result = await outcome
     finally:
         if call:
             call.abandon()

@@ -33,8 +33,11 @@ class Observer:
         self.wants_all = access_log or tracer is not None
 
     def wants(self, headers: Headers) -> bool:
-        """Whether a request that succeeds is to be observed. One that fails always is."""
-        return self.wants_all or any(name.lower() == _REQUEST_ID for name, _ in headers)
+        """Whether a request that succeeds is to be observed. One that fails always is.
+
+        Header names must be in lower case.
+        """
+        return self.wants_all or _REQUEST_ID in dict(headers)
 
     def begin(
         self, path: str, headers: Headers, method: str = "POST", protocol: Protocol = "http"
