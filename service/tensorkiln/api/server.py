@@ -6,11 +6,13 @@ import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import Lifespan
 
 from tensorkiln import __version__
 from tensorkiln.api import console, failures, metrics
@@ -53,52 +55,59 @@ _ACCEPTS_PER_TICK = 32
 _IMPORT_POLL_SECONDS = 0.02
 
 
-def create_app(
+@asynccontextmanager
+async def _lifespan(
     settings: Settings,
     grpc_listener: socket.socket | None,
     importing: Connection,
     boards: Boards,
     recorder: FlightRecorder,
-) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, object]]:
-        store = Store(settings)
-        target = Target.here()
-        loader = Loader(settings, store, target, recorder)
-        traffic = Traffic(settings, target.cores, boards)
-        registry = Registry(store, target, loader, traffic)
-        gate = Gate(settings.api_key, settings.admin_key)
-        figures = metrics.Metrics(traffic, loader.pool, store.catalog, target.id)
-        # What start-up made lives for good, and the collector need not keep walking it.
-        gc.freeze()
-        # Requests in flight make no cycles, but at the default each batch would set it off.
-        gc.set_threshold(20_000)
-        # While a thread computes in Python, the loop waits this long for each event of a socket.
-        sys.setswitchinterval(0.001)
-        with tracing() as tracer:
-            observer = Observer(tracer, access_log=settings.access_log)
-            services = Services(
-                settings,
-                gate,
-                observer,
-                store,
-                registry,
-                traffic,
-                asyncio.Event(),
-                loader.watchdog,
-            )
-            jobs = registry.watch(), _warm(services, importing), figures.keep_publishing()
-            tasks = [asyncio.create_task(job) for job in jobs]
-            async with serving_grpc(services, grpc_listener, DRAIN_SECONDS) as leave_grpc:
-                yield {
-                    "services": services,
-                    "heads": HeadReader(services),
-                    "metrics": figures,
-                    "leave_grpc": leave_grpc,
-                }
-        for task in tasks:
-            task.cancel()
+    _: FastAPI,
+) -> AsyncIterator[dict[str, object]]:
+    """What it yields is the `state` of every connection and request."""
+    store = Store(settings)
+    target = Target.here()
+    loader = Loader(settings, store, target, recorder)
+    traffic = Traffic(settings, target.cores, boards)
+    registry = Registry(store, target, loader, traffic)
+    gate = Gate(settings.api_key, settings.admin_key)
+    figures = metrics.Metrics(traffic, loader.pool, store.catalog, target.id)
+    _tune_interpreter()
+    with tracing() as tracer:
+        observer = Observer(tracer, access_log=settings.access_log)
+        services = Services(
+            settings,
+            gate,
+            observer,
+            store,
+            registry,
+            traffic,
+            asyncio.Event(),
+            loader.watchdog,
+        )
+        jobs = registry.watch(), _warm(services, importing), figures.keep_publishing()
+        tasks = [asyncio.create_task(job) for job in jobs]
+        async with serving_grpc(services, grpc_listener, DRAIN_SECONDS) as leave_grpc:
+            yield {
+                "services": services,
+                "heads": HeadReader(services),
+                "metrics": figures,
+                "leave_grpc": leave_grpc,
+            }
+    for task in tasks:
+        task.cancel()
 
+
+def _tune_interpreter() -> None:
+    # What start-up made lives for good, and the collector need not keep walking it.
+    gc.freeze()
+    # Requests in flight make no cycles, but at the default each batch would set it off.
+    gc.set_threshold(20_000)
+    # While a thread computes in Python, the loop waits this long for each event of a socket.
+    sys.setswitchinterval(0.001)
+
+
+def create_app(settings: Settings, lifespan: Lifespan[FastAPI]) -> FastAPI:
     app = Api(
         title="tensorkiln",
         version=__version__,
@@ -162,11 +171,9 @@ def run_api(
     boards: Boards,
     recorder: FlightRecorder,
 ) -> None:
+    lifespan = partial(_lifespan, settings, grpc_listener, importing, boards, recorder)
     config = uvicorn.Config(
-        Prefixed(
-            Observed(create_app(settings, grpc_listener, importing, boards, recorder)),
-            settings.root_path,
-        ),
+        Prefixed(Observed(create_app(settings, lifespan)), settings.root_path),
         http=FastLane,
         ws="none",
         loop="uvloop",

@@ -1,8 +1,5 @@
 """The route that shows a model's graph."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -10,12 +7,12 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
 from tensorkiln.api.context import VERSION_HEADER, ModelRoute, Shared, on_model
+from tensorkiln.api.gallery import Gallery
 from tensorkiln.api.routes.openapi import gives
 from tensorkiln.errors import InvalidRequest, NotFound, NotReady
 from tensorkiln.graph.document import Stage, file_of
-from tensorkiln.graph.painter import GRAPH_FILE, paint
 from tensorkiln.graph.view import Format, View
-from tensorkiln.store.blobs import Blobs, Damaged
+from tensorkiln.store.blobs import Damaged
 from tensorkiln.store.versions import Version
 
 router = APIRouter(tags=["graphs"])
@@ -28,8 +25,6 @@ _MEDIA_TYPES: dict[Format, str] = {
     "pdf": "application/pdf",
 }
 _STAGES: tuple[Stage, ...] = ("optimized", "imported", "source")
-_CACHE_BYTES = 32 << 20
-_MOST_WAITING = 16
 
 
 class GraphQuery(BaseModel, extra="forbid"):
@@ -47,34 +42,6 @@ class GraphQuery(BaseModel, extra="forbid"):
     )
 
 
-class Gallery:
-    """Draws one picture at a time, and keeps those that were asked for last."""
-
-    def __init__(self) -> None:
-        self._painter = ThreadPoolExecutor(1, "painter")
-        self._pictures: dict[tuple[str, View], bytes] = {}
-        self._pending: dict[tuple[str, View], asyncio.Future[bytes]] = {}
-
-    async def picture(self, blobs: Blobs, blob: str, view: View) -> bytes:
-        key = (blob, view)
-        if key in self._pictures:
-            return self._keep(key, self._pictures[key])
-        if key not in self._pending:
-            if len(self._pending) >= _MOST_WAITING:
-                raise NotReady(f"{_MOST_WAITING} graphs are waiting to be drawn; try again shortly")
-            loop = asyncio.get_running_loop()
-            self._pending[key] = loop.run_in_executor(self._painter, _paint, blobs, blob, view)
-            self._pending[key].add_done_callback(lambda _: self._pending.pop(key))
-        return self._keep(key, await asyncio.shield(self._pending[key]))
-
-    def _keep(self, key: tuple[str, View], picture: bytes) -> bytes:
-        self._pictures.pop(key, None)
-        self._pictures[key] = picture
-        while sum(map(len, self._pictures.values())) > _CACHE_BYTES:
-            del self._pictures[next(iter(self._pictures))]
-        return picture
-
-
 _gallery = Gallery()
 
 
@@ -89,10 +56,7 @@ async def graph(
     stage, blob = _find(version, query.stage)
     view, blobs = View(stage, **query.model_dump(exclude={"stage"})), services.store.blobs
     try:
-        if view.is_stored:
-            content = await asyncio.to_thread(_read, blobs, blob)
-        else:
-            content = await _gallery.picture(blobs, blob, view)
+        content = await _gallery.picture(blobs, blob, view)
     except Damaged:
         raise NotFound(f"the stored {stage} graph is missing or damaged") from None
     if view.format == "json":
@@ -112,13 +76,3 @@ def _find(version: Version, asked: Stage | None) -> tuple[Stage, str]:
         raise NotReady(f"version {version.number} is {version.state}, so it has no graph yet")
     others = f"; ask for stage={' or '.join(blobs)}" if blobs else ""
     raise NotFound(f"version {version.number} ({version.state}) has no {stage} graph{others}")
-
-
-def _read(blobs: Blobs, blob: str) -> bytes:
-    with blobs.checkout({GRAPH_FILE: blob}) as source:
-        return (source / GRAPH_FILE).read_bytes()
-
-
-def _paint(blobs: Blobs, blob: str, view: View) -> bytes:
-    with blobs.checkout({GRAPH_FILE: blob}) as source, blobs.scratch() as scratch:
-        return paint(view, source, Path(scratch))
