@@ -60,7 +60,7 @@ class Folder:
 
     def ready(self, name="m"):
         """Each ready version's bytes."""
-        ready = [each for each in self.store.catalog.history(name, "") if each.state == "ready"]
+        ready = [each for each in self.store.catalog.history(name) if each.state == "ready"]
         blobs = {each.number: each.parts[0].sha256 for each in ready}
         assert all(map(self.store.blobs.is_sound, blobs.values()))
         return {number: self.store.blobs.path(blob).read_text() for number, blob in blobs.items()}
@@ -147,7 +147,7 @@ def test_the_version_policy_is_kept_to_but_an_alias_holds_its_target(folder):
 def test_an_absence_or_a_bad_edit_loses_nothing(folder):
     folder.put({"m/1/model.onnx": "a", "other.onnx": "b"})
     folder.store.catalog.set_alias("m", "stable", {1: 1})
-    before = folder.store.catalog.history("m", "")
+    before = folder.store.catalog.history("m")
     away = folder.root.with_name("away")
 
     folder.root.rename(away)
@@ -162,7 +162,7 @@ def test_an_absence_or_a_bad_edit_loses_nothing(folder):
     away.rename(folder.root / "m")
     folder.put({"m/config.pbtxt": "input [ {"})
     assert "config.pbtxt: it cannot be read at its end" in folder.notes()
-    assert folder.store.catalog.history("m", "") == before
+    assert folder.store.catalog.history("m") == before
     assert folder.store.catalog.routing("m").aliases == {"stable": {1: 1}}
 
 
@@ -173,7 +173,7 @@ def test_a_model_that_left_while_the_server_was_down_is_removed(folder, site):
     folder.restart()
     folder.wait()
     with pytest.raises(NotFound):
-        folder.store.catalog.version("m", None, "")
+        folder.store.catalog.version("m", None)
     assert sha(b"a") not in site.stored()
     assert upload(folder.store).number == 2
 
@@ -183,7 +183,7 @@ def test_an_edit_of_names_needs_no_compile(folder):
     folder.put({"m/1/model.onnx": "a", "m/config.pbtxt": 'input { name: "x" }'})
     write(folder.root, {"m/config.pbtxt": 'input { name: "z" }'})
     folder.wait(compiling=False)
-    version = folder.store.catalog.version("m", 1, "")
+    version = folder.store.catalog.version("m", 1)
     assert (version.state, version.facade.inputs[0].name) == ("ready", "z")
     folder.put({"m/config.pbtxt": "instance_group { kind: KIND_CPU }"})
     assert (folder.ready(), "earlier config.pbtxt" in folder.notes()) == ({1: "a"}, True)
@@ -223,13 +223,13 @@ def test_a_name_from_format_1_goes_to_the_folder_only_if_no_upload_joined_it(fol
 def test_a_model_with_no_version_is_listed_with_the_reason(folder):
     catalog = folder.store.catalog
     folder.put({"m/1/readme.txt": b"soon"})
-    [(routing, versions)] = catalog.page("", 10, "")
+    [(routing, versions)] = catalog.page("", 10)
     assert (routing.name, versions) == ("m", [])
     assert "holds no ONNX" in catalog.unserved()["m"][0]
     with pytest.raises(NotFound):
         catalog.delete("m", None)
     assert catalog.delete("m", None, in_folder=False) == []
-    assert (catalog.page("", 10, ""), catalog.unserved()) == ([], {})
+    assert (catalog.page("", 10), catalog.unserved()) == ([], {})
 
 
 @embedded
@@ -241,7 +241,7 @@ def test_a_models_config_is_not_passed_over_in_silence(folder, caplog):
 @embedded
 def test_the_folder_of_one_model_may_be_given(folder):
     folder.put({"00000007/saved_model.pb": "a", "00000007/variables/variables.index": "b"})
-    [version] = folder.store.catalog.history("models", "")
+    [version] = folder.store.catalog.history("models")
     files = [part.filename for part in version.parts]
     assert (version.number, files) == (7, ["saved_model.pb", "variables/variables.index"])
 

@@ -272,7 +272,7 @@ def test_what_json_or_text_cannot_hold_in_postgresql_breaks_nothing(store):
 def test_names_page_in_the_order_of_their_bytes(store):
     for name in ("b", "a.z", "B", "aa"):
         upload(store, name)
-    assert [routing.name for routing, _ in store.catalog.page("B", 9, "")] == ["a.z", "aa", "b"]
+    assert [routing.name for routing, _ in store.catalog.page("B", 9)] == ["a.z", "aa", "b"]
 
 
 def test_deleting_frees_what_no_other_version_needs(site, store):

@@ -14,7 +14,7 @@ from tensorkiln.errors import (
 )
 from tensorkiln.protocols.oip.repository import Override
 from tensorkiln.repository.inline import import_files
-from tensorkiln.repository.watcher import Watcher
+from tensorkiln.repository.watcher import take_in
 from tensorkiln.store.routing import DEFAULT_ALIAS
 
 
@@ -55,9 +55,7 @@ async def _load_stored(services: Services, name: str) -> None:
     """Take in what the folder now holds of the model, undo an unload, and wait until it is warm."""
     store, settings, refusal = services.store, services.settings, None
     if folder := settings.models:
-        watcher = Watcher(store, folder, settings.max_upload, only=name)
-        await asyncio.to_thread(watcher.load)
-        refusal = watcher.refusal(name)
+        refusal = await asyncio.to_thread(take_in, store, folder, settings.max_upload, name)
     await asyncio.to_thread(store.catalog.set_unloaded, name, False)
     routing = await asyncio.to_thread(store.catalog.routing, name)
     awaited = [

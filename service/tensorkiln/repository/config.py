@@ -11,7 +11,7 @@ from tensorkiln.documents import Options
 from tensorkiln.errors import InvalidModel
 from tensorkiln.facade import Facade, Port
 from tensorkiln.repository import pbtxt
-from tensorkiln.repository.settings import ModelConfig, Tensor, read_settings
+from tensorkiln.repository.model_config import ModelConfig, Tensor, read_settings
 from tensorkiln.tensors import DTYPES, FREE
 
 CONFIG_FILE = "config.pbtxt"

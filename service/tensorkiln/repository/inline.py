@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.documents import check_name, recipe_of
+from tensorkiln.documents import check_name
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.facade import Facade
 from tensorkiln.repository import layout
 from tensorkiln.repository.config import Config, inside
 from tensorkiln.repository.reading import parts_of, staged
 from tensorkiln.store import Store
-from tensorkiln.store.catalog import check_not_folders
 from tensorkiln.store.disk import reporting_full
 from tensorkiln.store.intake import MAX_PARTS
-from tensorkiln.store.rows import Draft
+from tensorkiln.store.versions import Draft
 
 
 def import_files(
@@ -23,7 +22,7 @@ def import_files(
 
     A version gets the number of its folder if that is above all used so far, and else the next.
     """
-    check_not_folders(store.catalog.routing(check_name(name)))
+    store.catalog.routing(check_name(name)).check_open_to_api()
     with reporting_full(), store.blobs.scratch() as scratch:
         folder = Path(scratch, name)
         _write(folder, files)
@@ -39,17 +38,18 @@ def import_files(
         # All are read before any is added, so that a refusal changes nothing.
         sources = {n: layout.version_source(folders[n], config) for n in reversed(chosen)}
         drafts = {
-            number: Draft(config.options(source.model.name), parts_of(source, limit), facade)
+            number: Draft(
+                options=config.options(source.model.name),
+                parts=parts_of(source, limit),
+                facade=facade,
+            )
             for number, source in sources.items()
         }
-        present = {(each.number, each.recipe) for each in store.catalog.history(name, "")}
+        present = {(each.number, each.recipe) for each in store.catalog.history(name)}
         numbers = []
         for number, draft in drafts.items():
             # The last has to end up the newest, even if its bytes are there already.
-            if (
-                number == chosen[0]
-                or (number, recipe_of(draft.parts, draft.options)) not in present
-            ):
+            if number == chosen[0] or (number, draft.recipe) not in present:
                 with staged(store, sources[number], draft.parts) as copies:
                     numbers.append(store.catalog.add(name, draft, copies, number)[0].number)
         return numbers

@@ -1,6 +1,5 @@
 """Reads the files of a version: to hash them, or to hand them to the store."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ from tensorkiln.errors import InvalidModel, TooLarge
 from tensorkiln.repository.layout import Source
 from tensorkiln.store import Store
 from tensorkiln.store.blobs import Staged
+from tensorkiln.store.disk import hash_of
 from tensorkiln.store.intake import intake
 
 
@@ -22,12 +22,10 @@ def parts_of(source: Source, limit: int) -> list[Part]:
         raise InvalidModel(f"{source.model.name!r} is empty")
     if sum(sizes.values()) > limit:
         raise TooLarge(f"its files come to over {limit} bytes; raise --max-upload")
-    parts = []
-    for name, path in source.files.items():
-        with path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        parts.append(Part(role="model", filename=name, sha256=sha256, size=sizes[name]))
-    return parts
+    return [
+        Part(role="model", filename=name, sha256=hash_of(path), size=sizes[name])
+        for name, path in source.files.items()
+    ]
 
 
 @contextmanager

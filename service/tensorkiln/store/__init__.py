@@ -6,6 +6,7 @@ from tensorkiln.store.blobs import open_blobs
 from tensorkiln.store.catalog import Catalog
 from tensorkiln.store.database import Database
 from tensorkiln.store.jobs import Jobs
+from tensorkiln.store.mirror import Mirror
 
 
 class Store:
@@ -16,6 +17,7 @@ class Store:
         self.bell = self.database.bell
         self.blobs = open_blobs(settings, self.database)
         self.catalog = Catalog(self.database, self.blobs)
+        self.mirror = Mirror(self.database, self.blobs)
         self.jobs = Jobs(self.database, self.blobs)
 
     def sweep(self) -> None:

@@ -1,9 +1,11 @@
-"""The data folder's file system: syncing, locking, and what to do when it fills up."""
+"""The data folder's file system: hashing, syncing, locking, and what to do when it fills up."""
 
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,11 @@ FULL = "the server's disk is full; delete unused versions"
 # More than SQLite's log grows to between checkpoints.
 _RESERVE_BYTES = 8 << 20
 _LOW_BYTES = 1 << 20
+
+
+def hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync(path: Path) -> None:
@@ -27,6 +34,19 @@ def locked(folder: Path) -> Iterator[None]:
     with _opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+def claim_scratch(root: Path) -> Path:
+    """Make this process's folder, locked while it lives, and remove those of the dead."""
+    root.mkdir(exist_ok=True)
+    with locked(root):
+        for other in root.iterdir():
+            with _opened(other) as descriptor, suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other, ignore_errors=True)
+        own = tempfile.mkdtemp(dir=root)
+        fcntl.flock(os.open(own, os.O_RDONLY), fcntl.LOCK_EX)
+    return Path(own)
 
 
 @contextmanager

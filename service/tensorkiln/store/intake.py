@@ -10,8 +10,7 @@ from tensorkiln.errors import InvalidRequest, TooLarge
 from tensorkiln.store import Store
 from tensorkiln.store.blobs import Staged
 from tensorkiln.store.disk import reporting_full
-from tensorkiln.store.rows import Draft
-from tensorkiln.store.versions import Version
+from tensorkiln.store.versions import Draft, Version
 
 MAX_PARTS = 10_000
 
@@ -68,7 +67,7 @@ class Intake:
                 "the upload holds no model: send the file as the body "
                 "(curl -X POST -T model.onnx URL) or as a multipart part named 'model'"
             )
-        return self._store.catalog.add(name, Draft(options, parts), self.stage())
+        return self._store.catalog.add(name, Draft(options=options, parts=parts), self.stage())
 
     def stage(self) -> list[Staged]:
         self._current.file.close()

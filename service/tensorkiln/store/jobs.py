@@ -13,8 +13,8 @@ from tensorkiln.documents import Build, Portable
 from tensorkiln.store import outcomes, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
-from tensorkiln.store.schema import builds, gpu_workers, jobs, models, portables, versions
-from tensorkiln.store.versions import Version, is_version, select_versions
+from tensorkiln.store.schema import builds, gpu_workers, jobs, models, versions
+from tensorkiln.store.versions import Version, is_version, select_version
 
 LEASE_SECONDS = 10.0
 # How long a replica leaves a job for its target to the workers, before it builds that itself.
@@ -74,15 +74,15 @@ class Jobs:
             row = connection.execute(take.returning(jobs)).first()
         if row is None:
             return None
-        this, target = is_version(row.name, row.number), claimant.target
+        queued = is_version(row.name, row.number) & (versions.c.state == "queued")
         with self._database.write() as connection:
-            queued = versions.update().where(this, versions.c.state == "queued")
-            connection.execute(queued.values(state="compiling"))
-            for version in select_versions(connection, target, this, signature=row.signature):
-                return Job(
-                    row.id, lease, claimant, row.attempts, row.thorough, row.postponed, version
-                )
-        return None
+            connection.execute(versions.update().where(queued).values(state="compiling"))
+            version = select_version(
+                connection, row.name, row.number, claimant.target, row.signature
+            )
+        if version is None:
+            return None
+        return Job(row.id, lease, claimant, row.attempts, row.thorough, row.postponed, version)
 
     def urgent_waits(self, claimant: Claimant) -> bool:
         return self._exists(self._free_for(claimant) & ~jobs.c.thorough)
@@ -127,9 +127,6 @@ class Jobs:
             if not self._finish(connection, job):
                 return False
             self._blobs.keep(connection, files)
-            if portable is None:
-                stored = sa.select(portables.c.document).filter_by(recipe=version.recipe)
-                portable = Portable.model_validate(connection.scalar(stored))
             outcomes.built(connection, version, job.claimant.target, portable, build)
             if build.provisional:
                 self._queue(connection, version, job.claimant.target, thorough=True)
@@ -141,7 +138,7 @@ class Jobs:
         """Finish with the engine that the cache holds."""
         with self._database.change(models.c.name == job.version.name) as connection:
             if self._finish(connection, job) and not job.is_rebuild:
-                outcomes.reused(connection, job.version, portable)
+                outcomes.succeeded(connection, job.version, portable, cached=True)
                 if build.provisional:
                     self._queue(connection, job.version, job.claimant.target, thorough=True)
 
@@ -154,15 +151,12 @@ class Jobs:
 
     def rebuild(self, version: Version, target: str) -> None:
         """Forget the engine that `version` names for this target, and queue a job to make it."""
-        this = is_version(version.name, version.number)
         with self._database.change(outcomes.sharing(version.recipe)) as connection:
-            for current in select_versions(connection, target, this, signature=version.extra):
-                # Any other was published since the caller looked, and may well be sound.
-                if current.build in (None, version.build):
-                    connection.execute(
-                        builds.delete().filter_by(recipe=version.recipe, target=target)
-                    )
-                    self._queue(connection, version, target, thorough=False)
+            now = select_version(connection, version.name, version.number, target, version.extra)
+            # Any other was published since the caller looked, and may well be sound.
+            if now and now.build in (None, version.build):
+                connection.execute(builds.delete().filter_by(recipe=version.recipe, target=target))
+                self._queue(connection, version, target, thorough=False)
 
     def sweep(self) -> None:
         """Drop the rebuilds for machines that have gone. One that returns asks again."""

@@ -5,24 +5,24 @@ comes second changes nothing.
 """
 
 from collections.abc import Collection
+from functools import partial
 
 import sqlalchemy as sa
 
 from tensorkiln.documents import Part
 from tensorkiln.errors import Conflict
-from tensorkiln.store import rows, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
-from tensorkiln.store.routing import Routing, select_routing
-from tensorkiln.store.rows import Draft
-from tensorkiln.store.schema import aliases, models, retired, versions
-from tensorkiln.store.versions import Version, content_of, is_version, select_versions
+from tensorkiln.store.edit import editing
+from tensorkiln.store.routing import select_routing
+from tensorkiln.store.schema import models, retired, versions
+from tensorkiln.store.versions import Draft, Version, content_of, is_version
 
 
 class Mirror:
     def __init__(self, database: Database, blobs: Blobs) -> None:
         self._database = database
-        self._blobs = blobs
+        self._editing = partial(editing, database, blobs)
 
     def names(self) -> list[str]:
         """Those that a folder has had a hand in."""
@@ -32,10 +32,9 @@ class Mirror:
 
     def adopt(self, name: str) -> None:
         """Take a name from format 1, unless an upload has taken it."""
-        with self._database.change(models.c.name == name) as connection:
-            connection.execute(
-                models.update().filter_by(name=name, owner=None).values(owner="folder")
-            )
+        with self._editing(name) as model:
+            if model.routing.owner is None:
+                model.update(owner="folder")
 
     def check_number(self, name: str, number: int, parts: list[Part]) -> None:
         with self._database.read() as connection:
@@ -48,58 +47,43 @@ class Mirror:
 
         With no number, that place is the newest version's. One that never answered is replaced.
         """
-        freed: set[str] = set()
-        with self._database.change(models.c.name == name) as connection:
-            check_not_uploaded(select_routing(connection, name))
-            place = versions.c.name == name if number is None else is_version(name, number)
-            present = next(iter(select_versions(connection, "", place, limit=1)), None)
+        with self._editing(name) as model:
+            model.routing.check_open_to_folder()
+            present = model.version(number)
             if _identity(present) != _identity(over):
                 return False
             if present and present.state != "ready":
-                freed = rows.remove_version(connection, name, number := present.number)
+                number = present.number
+                model.remove([number])
             elif number is None:
-                # The folder no longer holds these, so they may be deleted.
-                connection.execute(versions.update().filter_by(name=name).values(stamp=None))
-                number = rows.next_number(connection, name)
-            _check_number(connection, name, number, draft.parts)
-            self._blobs.keep(connection, files)
-            rows.insert_version(connection, name, number, draft)
-            rows.update_model(connection, name, owner="folder")
-        uses.free(self._database, self._blobs, freed)
+                number = model.routing.next_number
+                # The folder no longer holds the others, so they may be deleted.
+                model.update_versions(stamp=None)
+            _check_number(model.connection, name, number, draft.parts)
+            model.keep(files)
+            model.insert(number, draft)
+            model.update(owner="folder")
         return True
 
     def amend(self, version: Version, draft: Draft) -> None:
         """Change what needs no compile."""
-        this = is_version(version.name, version.number) & (versions.c.recipe == version.recipe)
-        facade = draft.facade.model_dump(mode="json") if draft.facade else None
-        with self._database.change(models.c.name == version.name) as connection:
-            connection.execute(
-                versions.update().where(this).values(stamp=draft.stamp, facade=facade)
-            )
+        this = (versions.c.number == version.number) & (versions.c.recipe == version.recipe)
+        values = draft.model_dump(mode="json", include={"stamp", "facade"})
+        with self._editing(version.name) as model:
+            model.update_versions(this, **values)
 
     def remove(self, name: str, numbers: Collection[int]) -> None:
         """Versions that an alias targets stay, unless all go."""
-        with self._database.change(models.c.name == name) as connection:
-            routing = select_routing(connection, name)
+        with self._editing(name) as model:
+            routing = model.routing
             going = routing.states.keys() & numbers if routing.owner == "folder" else set()
-            if going == routing.states.keys():
-                connection.execute(aliases.delete().filter_by(name=name))
-            else:
+            if going != routing.states.keys():
                 going = {number for number in going if not routing.alias_of(number)}
-            freed = [rows.remove_version(connection, name, number) for number in going]
-        uses.free(self._database, self._blobs, set().union(*freed))
+            model.remove(going)
 
     def note(self, name: str, notes: list[str]) -> None:
-        with self._database.change(models.c.name == name) as connection:
-            rows.update_model(connection, name, notes=notes or None)
-
-
-def check_not_uploaded(routing: Routing) -> None:
-    if routing.states and routing.owner != "folder":
-        raise Conflict(
-            f"the name {routing.name!r} belongs to uploads, so the folder's model is not served; "
-            f"rename that, or DELETE /v2/models/{routing.name} to let it in"
-        )
+        with self._editing(name) as model:
+            model.update(notes=notes or None)
 
 
 def _check_number(connection: sa.Connection, name: str, number: int, parts: list[Part]) -> None:
@@ -107,7 +91,7 @@ def _check_number(connection: sa.Connection, name: str, number: int, parts: list
     if past and past.content != content_of(parts):
         raise Conflict(
             "its number was used before for other bytes, so it is not served; "
-            f"move it to {rows.next_number(connection, name)} or higher"
+            f"move it to {select_routing(connection, name).next_number} or higher"
         )
 
 

@@ -34,18 +34,22 @@ def sharing(recipe: str) -> sa.ColumnElement[bool]:
 
 
 def built(
-    connection: sa.Connection, version: Version, target: str, portable: Portable, build: Build
+    connection: sa.Connection,
+    version: Version,
+    target: str,
+    portable: Portable | None,
+    build: Build,
 ) -> None:
-    # A rebuild is no reason to trust an engine that has crashed the server.
+    """With no `portable`, the stored one stays."""
     stored = connection.scalar(sa.select(portables.c.document).filter_by(recipe=version.recipe))
-    portable.quarantine = Portable.model_validate(stored).quarantine if stored else None
-    _put(connection, portables, portable, recipe=version.recipe)
+    if portable is None:
+        portable = Portable.model_validate(stored)
+    else:
+        # A rebuild is no reason to trust an engine that has crashed the server.
+        portable.quarantine = Portable.model_validate(stored).quarantine if stored else None
+        _put(connection, portables, portable, recipe=version.recipe)
     _put(connection, builds, build, recipe=version.recipe, target=target)
-    _succeed(connection, version, portable, cached=False)
-
-
-def reused(connection: sa.Connection, version: Version, portable: Portable) -> None:
-    _succeed(connection, version, portable, cached=True)
+    succeeded(connection, version, portable, cached=False)
 
 
 def failed(connection: sa.Connection, version: Version, failure: Failure) -> None:
@@ -68,7 +72,9 @@ def failed(connection: sa.Connection, version: Version, failure: Failure) -> Non
     )
 
 
-def _succeed(connection: sa.Connection, version: Version, portable: Portable, cached: bool) -> None:
+def succeeded(
+    connection: sa.Connection, version: Version, portable: Portable, *, cached: bool
+) -> None:
     if version.extra is not None:
         _settle_extra(connection, version, state="ready")
         return

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import sqlalchemy as sa
 
 from tensorkiln.documents import State
-from tensorkiln.errors import InvalidRequest, NotFound, NotReady, listing
+from tensorkiln.errors import Conflict, InvalidRequest, NotFound, NotReady, listing
 from tensorkiln.store.schema import aliases, models, versions
 
 Reference: TypeAlias = int | str | None
@@ -57,17 +57,22 @@ class Routing:
     """One model at one revision. With it in hand, routing a request needs no database."""
 
     name: str
-    revision: int
-    owner: str | None
-    unloaded: bool
-    notes: list[str]
-    states: dict[int, State]
-    promoted: list[int]
-    aliases: dict[str, Weights]
+    revision: int = 0
+    last_number: int = 0
+    owner: str | None = None
+    unloaded: bool = False
+    notes: list[str] = field(default_factory=list)
+    states: dict[int, State] = field(default_factory=dict)
+    promoted: list[int] = field(default_factory=list)
+    aliases: dict[str, Weights] = field(default_factory=dict)
 
     @property
     def ready(self) -> list[int]:
         return sorted(number for number, state in self.states.items() if state == "ready")
+
+    @property
+    def next_number(self) -> int:
+        return self.last_number + 1
 
     def targets(self, reference: Reference) -> Weights:
         """The versions that share the requests. Only an alias's are sure to be ready."""
@@ -109,6 +114,30 @@ class Routing:
                 f"model {self.name!r} is unloaded; POST /v2/repository/models/{self.name}/load"
             )
 
+    def check_can_target(self, numbers: Collection[int]) -> None:
+        for number in numbers:
+            if number not in self.states:
+                raise not_found(self.name, number)
+            if self.states[number] != "ready":
+                raise Conflict(
+                    f"version {number} of {self.name!r} is {self.states[number]}, "
+                    "and an alias targets ready versions only"
+                )
+
+    def check_open_to_api(self) -> None:
+        if self.owner == "folder":
+            raise Conflict(
+                f"model {self.name!r} comes from the folder of --models; "
+                "change it there, or use another name"
+            )
+
+    def check_open_to_folder(self) -> None:
+        if self.states and self.owner != "folder":
+            raise Conflict(
+                f"the name {self.name!r} belongs to uploads, so the folder's model is not served; "
+                f"rename that, or DELETE /v2/models/{self.name} to let it in"
+            )
+
     def alias_of(self, number: int) -> str | None:
         return next((alias for alias, weights in self.aliases.items() if number in weights), None)
 
@@ -131,8 +160,9 @@ def select_routings(connection: sa.Connection, names: Collection[str]) -> dict[s
     found: dict[str, Routing] = {}
     for row in connection.execute(query):
         if row.name not in found:
-            about = (row.revision, row.owner, row.unloaded, row.notes or [])
-            found[row.name] = Routing(row.name, *about, {}, [], {})
+            found[row.name] = Routing(
+                row.name, row.revision, row.last_number, row.owner, row.unloaded, row.notes or []
+            )
         routing = found[row.name]
         if row.number is not None and row.number not in routing.states:
             routing.states[row.number] = row.state
@@ -140,9 +170,7 @@ def select_routings(connection: sa.Connection, names: Collection[str]) -> dict[s
                 routing.promoted.append(row.number)
         if row.alias is not None:
             routing.aliases.setdefault(row.alias, {})[row.number] = row.weight
-    return {
-        name: found.get(name) or Routing(name, 0, None, False, [], {}, [], {}) for name in names
-    }
+    return {name: found.get(name) or Routing(name) for name in names}
 
 
 def select_routing(connection: sa.Connection, name: str) -> Routing:

@@ -60,7 +60,8 @@ def free(database: Database, blobs: Blobs, names: Collection[str]) -> None:
 
 def sweep(database: Database, blobs: Blobs) -> None:
     with database.write() as connection:
-        blobs.sweep(connection, set(connection.scalars(sa.select(uses.c.blob))))
+        wanted = set(connection.scalars(sa.select(uses.c.blob)))
+        blobs.remove(connection, blobs.names(connection) - wanted)
     blobs.purge()
 
 

@@ -1,5 +1,6 @@
-"""A version as the catalog holds it, and the query that reads it."""
+"""A version as the catalog holds it, and the queries that read it."""
 
+from collections.abc import Collection
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -13,13 +14,30 @@ from tensorkiln.store.schema import builds, portables, signatures, versions
 DEFAULT_SIGNATURE = "serving_default"
 
 
-class Version(BaseModel):
+class _Upload(BaseModel):
+    options: Options
+    parts: list[Part]
+    facade: Facade | None = None
+    stamp: str | None = None
+
+    @property
+    def content(self) -> str:
+        return content_of(self.parts)
+
+
+class Draft(_Upload):
+    """A version that has no number yet."""
+
+    @property
+    def recipe(self) -> str:
+        return recipe_of(self.parts, self.options)
+
+
+class Version(_Upload):
     name: str
     number: int
     state: State
     created_at: str
-    options: Options
-    parts: list[Part]
     recipe: str
     format: str | None
     cached: bool
@@ -27,8 +45,6 @@ class Version(BaseModel):
     error: Problem | None
     report: Report | None
     artefacts: Files | None
-    stamp: str | None
-    facade: Facade | None
     portable: Portable | None
     build: Build | None
     """The engine for the target that was asked about."""
@@ -77,35 +93,45 @@ def is_version(name: str, number: int, table: sa.Table = versions) -> sa.ColumnE
     return (table.c.name == name) & (table.c.number == number)
 
 
-def select_versions(
+def select_version(
     connection: sa.Connection,
-    target: str,
-    *where: sa.ColumnElement[bool],
-    limit: int | None = None,
+    name: str,
+    number: int | None,
+    target: str | None = None,
     signature: str | None = None,
-) -> list[Version]:
-    """Newest first. With `signature`, that further signature of each."""
-    query = _with_engines(versions, target).where(*where).order_by(versions.c.number.desc())
-    rows = connection.execute(query.limit(limit)).mappings()
-    found = [Version.model_validate(row) for row in rows]
-    for version in found:
-        if version.portable and version.portable.other_signatures:
-            version.extras = _select_extras(connection, target, version)
-    return found if signature is None else [version.extras[signature] for version in found]
+) -> Version | None:
+    """With no number, the newest. With `signature`, that further signature of it."""
+    this = versions.c.name == name if number is None else is_version(name, number)
+    query = _with_engines(versions, target).where(this).order_by(versions.c.number.desc()).limit(1)
+    if (row := connection.execute(query).mappings().first()) is None:
+        return None
+    version = _version_of(connection, row, target)
+    return version if signature is None else version.extras[signature]
 
 
-def _select_extras(connection: sa.Connection, target: str, version: Version) -> dict[str, Version]:
-    this = is_version(version.name, version.number, signatures)
-    query = _with_engines(signatures, target).where(this).order_by(signatures.c.signature)
-    return {
-        row["signature"]: Version.model_validate(
-            {**dict(version.for_signature(row["signature"])), **row}
-        )
-        for row in connection.execute(query).mappings()
-    }
+def select_histories(
+    connection: sa.Connection, names: Collection[str], target: str | None
+) -> dict[str, list[Version]]:
+    """The versions of each name, oldest first."""
+    query = _with_engines(versions, target).where(versions.c.name.in_(names))
+    histories: dict[str, list[Version]] = {name: [] for name in names}
+    for row in connection.execute(query.order_by(versions.c.number)).mappings().all():
+        histories[row["name"]].append(_version_of(connection, row, target))
+    return histories
 
 
-def _with_engines(table: sa.Table, target: str) -> sa.Select[Any]:
+def _version_of(connection: sa.Connection, row: sa.RowMapping, target: str | None) -> Version:
+    version = Version.model_validate(row)
+    if version.portable and version.portable.other_signatures:
+        this = is_version(version.name, version.number, signatures)
+        query = _with_engines(signatures, target).where(this).order_by(signatures.c.signature)
+        for own in connection.execute(query).mappings():
+            name = own["signature"]
+            version.extras[name] = Version(**dict(version.for_signature(name)) | dict(own))
+    return version
+
+
+def _with_engines(table: sa.Table, target: str | None) -> sa.Select[Any]:
     built = (builds.c.recipe == table.c.recipe) & (builds.c.target == target)
     return (
         sa.select(table, portables.c.document.label("portable"), builds.c.document.label("build"))

@@ -11,7 +11,6 @@ from tensorkiln.api.routes.openapi import takes_json
 from tensorkiln.api.routes.status import Alias, shown_weights
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.json_body import parse_anything
-from tensorkiln.store.catalog import check_ready
 from tensorkiln.store.routing import Weights, check_alias, number_of
 
 router = APIRouter(tags=["rollout"], prefix="/v2/models/{name}/aliases/{alias}")
@@ -44,7 +43,7 @@ async def put_alias(name: str, alias: str, request: Request, services: Shared) -
     check_alias(alias)
     weights = _read_weights(await body_of(request, _MOST_BYTES, "the limit for an alias"))
     catalog, registry = services.store.catalog, services.registry
-    check_ready(await asyncio.to_thread(catalog.routing, name), weights)
+    (await asyncio.to_thread(catalog.routing, name)).check_can_target(weights)
     async with registry.trying_out(name, [number for number, weight in weights.items() if weight]):
         before = await asyncio.to_thread(catalog.set_alias, name, alias, weights)
         await registry.refresh(name)

@@ -15,7 +15,6 @@ from tensorkiln.api.routes.status import Model, Page, Status
 from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name
 from tensorkiln.errors import NotFound, NotReady, StorageFull, listing
 from tensorkiln.repository.layout import holds
-from tensorkiln.store.catalog import check_not_folders
 from tensorkiln.store.intake import intake
 from tensorkiln.store.versions import Version
 
@@ -45,7 +44,7 @@ async def upload(
     options, registry = Options(**query.model_dump(exclude={"wait"})), services.registry
     # Asked again at the commit. Asking now spares a large upload that would be refused.
     routing = await asyncio.to_thread(services.store.catalog.routing, name)
-    check_not_folders(routing)
+    routing.check_open_to_api()
     with intake(services.store) as parts:
         await receive_upload(request, services.settings.max_upload, parts)
         # Not on the few threads that read the catalog: a transfer to S3 may take minutes.

@@ -4,10 +4,6 @@ A blob is durable before any row names it, so a crash leaves garbage, never a br
 methods that take a connection are quick and run inside a write. The slow ones run outside.
 """
 
-import fcntl
-import hashlib
-import os
-import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
@@ -44,7 +40,7 @@ class Blobs(ABC):
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
-        self._scratch = _claim_scratch(folder.with_name("scratch"))
+        self._scratch = disk.claim_scratch(folder.with_name("scratch"))
 
     def path(self, sha256: str) -> Path:
         """Where a blob lies once `is_sound` or `fetch` has been asked for it. Open it soon."""
@@ -81,7 +77,7 @@ class Blobs(ABC):
         """Do the slow part of keeping a file, before the write lock is taken."""
         if not stat.S_ISREG(path.lstat().st_mode):
             raise Damaged(f"{path.name} is not a regular file")
-        sha256 = sha256 or hash_of(path)
+        sha256 = sha256 or disk.hash_of(path)
         with disk.reporting_full():
             return Staged(path, sha256, self._prepare(path, sha256))
 
@@ -93,12 +89,12 @@ class Blobs(ABC):
     def remove(self, connection: sa.Connection, names: Iterable[str]) -> None: ...
 
     @abstractmethod
-    def sweep(self, connection: sa.Connection, wanted: set[str]) -> None:
-        """Remove all others."""
+    def names(self, connection: sa.Connection) -> set[str]:
+        """Of all that are kept."""
 
     @abstractmethod
     def purge(self) -> None:
-        """Do the slow part of `remove` and `sweep`, after their write has committed."""
+        """Do the slow part of `remove`, after its write has committed."""
 
     @abstractmethod
     def _prepare(self, path: Path, sha256: str) -> str | None:
@@ -109,7 +105,7 @@ class Blobs(ABC):
             path.hardlink_to(self.path(sha256))
         except FileNotFoundError:
             raise Damaged(f"{path.name} is missing") from None
-        if hash_of(path) != sha256:
+        if disk.hash_of(path) != sha256:
             raise Damaged(f"{path.name} is damaged")
 
     def _adopt(self, path: Path, sha256: str) -> None:
@@ -119,23 +115,3 @@ class Blobs(ABC):
             link = Path(folder, sha256)
             link.hardlink_to(path)
             link.replace(self.path(sha256))
-
-
-def hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _claim_scratch(root: Path) -> Path:
-    """Make this process's folder, locked while it lives, and remove those of the dead."""
-    root.mkdir(exist_ok=True)
-    with disk.locked(root):
-        for other in root.iterdir():
-            descriptor = os.open(other, os.O_RDONLY)
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other, ignore_errors=True)
-            os.close(descriptor)
-        own = tempfile.mkdtemp(dir=root)
-        fcntl.flock(os.open(own, os.O_RDONLY), fcntl.LOCK_EX)
-    return Path(own)

@@ -45,8 +45,8 @@ class CachedBlobs(Blobs):
         for name in names:
             self.path(name).unlink(missing_ok=True)
 
-    def sweep(self, connection: sa.Connection, wanted: set[str]) -> None:
-        self.remove(connection, self._bucket.kept(connection) - wanted)
+    def names(self, connection: sa.Connection) -> set[str]:
+        return self._bucket.kept(connection)
 
     def purge(self) -> None:
         self._bucket.purge()

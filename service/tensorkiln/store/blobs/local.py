@@ -6,14 +6,14 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tensorkiln.store import disk
-from tensorkiln.store.blobs.base import Blobs, Staged, hash_of
+from tensorkiln.store.blobs.base import Blobs, Staged
 
 
 class LocalBlobs(Blobs):
     def is_sound(self, sha256: str) -> bool:
         # Without a checkout, so that it works on a full disk.
         try:
-            return hash_of(self.path(sha256)) == sha256
+            return disk.hash_of(self.path(sha256)) == sha256
         except FileNotFoundError:
             return False
 
@@ -28,8 +28,8 @@ class LocalBlobs(Blobs):
         for name in names:
             self.path(name).unlink(missing_ok=True)
 
-    def sweep(self, connection: sa.Connection, wanted: set[str]) -> None:
-        self.remove(connection, {path.name for path in self._folder.iterdir()} - wanted)
+    def names(self, connection: sa.Connection) -> set[str]:
+        return {path.name for path in self._folder.iterdir()}
 
     def purge(self) -> None:
         pass
