@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeAlias
 
 import hpack
@@ -15,12 +16,21 @@ _PSEUDO_HEADERS = {b":method", b":scheme", b":path"}
 _FIELD_NAME = re.compile(rb"[!-9;-@\[-~]+")
 _HTTP_1_ONLY = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
 
+_ENCODER = hpack.Encoder()
+_ENCODER.header_table_size = 0
+_NO_TABLE = _ENCODER.encode([])
+"""Tells the client of that size."""
+
 
 def header_block(fields: Iterable[tuple[str, str]]) -> bytes:
     """It uses no dynamic table, so the same bytes can be sent on any connection at any time."""
-    encoder = hpack.Encoder()
-    encoder.header_table_size = 0
-    return encoder.encode(fields, huffman=False)
+    return b"".join([_NO_TABLE, *map(_encoded, fields)])
+
+
+@lru_cache(256)
+def _encoded(field: tuple[str, str]) -> bytes:
+    """To encode a refusal's fields anew would cost half as much as a small inference."""
+    return _ENCODER.encode([field], huffman=False)
 
 
 class HeaderReader:
