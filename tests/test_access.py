@@ -6,7 +6,7 @@ import stat
 import numpy as np
 import pytest
 
-from tensorkiln.api.access import with_admin_key
+from tensorkiln.api.admin_key import with_admin_key
 from tensorkiln.settings import Settings
 from tests.networks import scale
 from tests.server import encode_request

@@ -17,7 +17,8 @@ from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 from tensorkiln import logs
-from tensorkiln.api.access import is_loopback, with_admin_key
+from tensorkiln.api.access import is_loopback
+from tensorkiln.api.admin_key import with_admin_key
 from tensorkiln.errors import KilnError
 from tensorkiln.serving import counters
 from tensorkiln.serving.engines.flight_recorder import FlightRecorder

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from tensorkiln.api.context import Services
 from tensorkiln.api.observer import note
+from tensorkiln.api.services import Services
 from tensorkiln.errors import DeadlineExceeded
 from tensorkiln.protocols.codec import Codec
 from tensorkiln.serving.endpoint import Answer, Endpoint, Message

@@ -12,7 +12,7 @@ import psutil
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from tensorkiln.api.context import needs
+from tensorkiln.api.routes.dependencies import needs
 from tensorkiln.documents import State
 from tensorkiln.errors import NotFound, Unavailable
 from tensorkiln.serving import counters

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from tensorkiln.api.context import Services
+from tensorkiln.api.services import Services
 from tensorkiln.errors import (
     CompileError,
     Conflict,

@@ -17,7 +17,6 @@ from starlette.types import Lifespan
 from tensorkiln import __version__
 from tensorkiln.api import console, failures, metrics
 from tensorkiln.api.access import Gate
-from tensorkiln.api.context import Services
 from tensorkiln.api.http.fast_lane import FastLane
 from tensorkiln.api.http.heads import HeadReader
 from tensorkiln.api.http.middleware import Observed, Prefixed
@@ -34,6 +33,7 @@ from tensorkiln.api.routes import (
 )
 from tensorkiln.api.routes.openapi import Api
 from tensorkiln.api.rpc.server import serving_grpc
+from tensorkiln.api.services import Services
 from tensorkiln.api.traces import tracing
 from tensorkiln.errors import KilnError, Unavailable
 from tensorkiln.repository import layout

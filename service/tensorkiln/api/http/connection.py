@@ -13,9 +13,9 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from tensorkiln.api.context import Services
 from tensorkiln.api.failures import error_response
 from tensorkiln.api.pacing import RefusalPace
+from tensorkiln.api.services import Services
 from tensorkiln.errors import ClientStalled, InvalidRequest, KilnError, TooLarge
 
 _MOST_HEAD_BYTES = 1 << 16

@@ -15,10 +15,10 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from tensorkiln.api.compression import compress
-from tensorkiln.api.context import VERSION_HEADER
 from tensorkiln.api.failures import error_response
 from tensorkiln.api.http.connection import ENOUGH_PROGRESS, Connection, open_head
 from tensorkiln.api.http.heads import Head, HeadReader
+from tensorkiln.api.http.names import VERSION_HEADER
 from tensorkiln.api.inference import ArrivingBody
 from tensorkiln.api.observer import REQUEST_ID, Observation
 from tensorkiln.errors import Overloaded

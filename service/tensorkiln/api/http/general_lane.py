@@ -10,9 +10,10 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from tensorkiln.api.compression import compress, reply_coding
-from tensorkiln.api.context import VERSION_HEADER, Services
 from tensorkiln.api.http.bodies import chunks_of, declared_length, json_length_of
+from tensorkiln.api.http.names import VERSION_HEADER
 from tensorkiln.api.inference import ArrivingBody, answer, endpoint_for
+from tensorkiln.api.services import Services
 from tensorkiln.protocols.binary_tensors import HEADER_LENGTH
 from tensorkiln.protocols.codec import HttpCodec, ReplyBody
 from tensorkiln.protocols.pieces import Pieces

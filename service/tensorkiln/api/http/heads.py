@@ -7,9 +7,10 @@ import msgspec
 from starlette.datastructures import Headers
 
 from tensorkiln.api.compression import reply_coding
-from tensorkiln.api.context import MODEL_PATHS, TF_SERVING_PATHS, Services
 from tensorkiln.api.http.bodies import json_length_of
 from tensorkiln.api.http.middleware import without_prefix
+from tensorkiln.api.http.names import MODEL_PATHS, TF_SERVING_PATHS
+from tensorkiln.api.services import Services
 from tensorkiln.errors import KilnError
 from tensorkiln.protocols.codec import HttpCodec
 from tensorkiln.protocols.oip.http import OipCodec

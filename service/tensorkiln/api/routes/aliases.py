@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from tensorkiln.api.context import Shared, needs
 from tensorkiln.api.http.bodies import body_of
+from tensorkiln.api.routes.dependencies import Shared, needs
 from tensorkiln.api.routes.openapi import takes_json
 from tensorkiln.api.routes.status import Alias, shown_weights
 from tensorkiln.errors import InvalidRequest

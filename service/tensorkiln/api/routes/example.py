@@ -5,7 +5,7 @@ import asyncio
 import orjson
 from fastapi import APIRouter, Response
 
-from tensorkiln.api.context import ModelRoute, Shared, on_model
+from tensorkiln.api.routes.dependencies import ModelRoute, Shared, on_model
 from tensorkiln.documents import WARMUP_FILE
 from tensorkiln.errors import NotFound
 from tensorkiln.protocols.json_tensors import to_json_with_non_finite

@@ -6,8 +6,9 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
-from tensorkiln.api.context import VERSION_HEADER, ModelRoute, Shared, on_model
 from tensorkiln.api.gallery import Gallery
+from tensorkiln.api.http.names import VERSION_HEADER
+from tensorkiln.api.routes.dependencies import ModelRoute, Shared, on_model
 from tensorkiln.api.routes.openapi import gives
 from tensorkiln.errors import InvalidRequest, NotFound, NotReady
 from tensorkiln.graph.document import Stage, file_of

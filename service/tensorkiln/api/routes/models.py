@@ -8,8 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from pydantic import Field
 
-from tensorkiln.api.context import MODEL_PATHS, ModelRoute, Shared, needs, on_model
+from tensorkiln.api.http.names import MODEL_PATHS
 from tensorkiln.api.http.uploads import receive_upload
+from tensorkiln.api.routes.dependencies import ModelRoute, Shared, needs, on_model
 from tensorkiln.api.routes.openapi import BYTES, TAKES_UPLOAD, gives
 from tensorkiln.api.routes.status import Model, Page, Status
 from tensorkiln.documents import MODEL_FILE, WARMUP_FILE, Options, check_name

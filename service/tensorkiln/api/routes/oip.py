@@ -6,8 +6,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tensorkiln import __version__
-from tensorkiln.api.context import ModelRoute, Shared, needs, on_model
 from tensorkiln.api.http.general_lane import respond
+from tensorkiln.api.routes.dependencies import ModelRoute, Shared, needs, on_model
 from tensorkiln.api.routes.openapi import BYTES, gives, takes_json
 from tensorkiln.errors import DeviceUnavailable, NotReady
 from tensorkiln.protocols.oip.http import OipCodec

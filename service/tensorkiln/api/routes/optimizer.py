@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from tensorkiln.api.context import ModelRoute, Shared, on_model
+from tensorkiln.api.routes.dependencies import ModelRoute, Shared, on_model
 from tensorkiln.api.routes.openapi import BYTES, gives
 from tensorkiln.errors import NotFound, NotReady, listing
 from tensorkiln.store.blobs import Blobs

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from tensorkiln.api.context import TF_SERVING_PATHS, Shared, on_model
 from tensorkiln.api.http.general_lane import respond
+from tensorkiln.api.http.names import TF_SERVING_PATHS
+from tensorkiln.api.routes.dependencies import Shared, on_model
 from tensorkiln.api.routes.openapi import takes_json
 from tensorkiln.errors import InvalidRequest
 from tensorkiln.protocols.tfserving.examples import ClassifyCodec, RegressCodec

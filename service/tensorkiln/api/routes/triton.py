@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from tensorkiln.api import repository
-from tensorkiln.api.context import ModelRoute, Shared, needs, on_model
 from tensorkiln.api.http.bodies import body_of
+from tensorkiln.api.routes.dependencies import ModelRoute, Shared, needs, on_model
 from tensorkiln.api.routes.openapi import takes_json
 from tensorkiln.api.statistics import model_stats
 from tensorkiln.errors import InvalidRequest

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from tensorkiln.api import repository
 from tensorkiln.api.access import Role
-from tensorkiln.api.context import Services
 from tensorkiln.api.routes import oip, triton
+from tensorkiln.api.services import Services
 from tensorkiln.errors import DeviceUnavailable, NotFound, NotReady
 from tensorkiln.protocols.oip.grpc import parameter_values
 from tensorkiln.protocols.oip.repository import Override

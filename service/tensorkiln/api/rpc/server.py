@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from functools import partial
 from time import monotonic
 
-from tensorkiln.api.context import Services
 from tensorkiln.api.pacing import RefusalPace
 from tensorkiln.api.rpc.http2.connection import Connection
 from tensorkiln.api.rpc.service import Service
+from tensorkiln.api.services import Services
 
 
 @asynccontextmanager

@@ -9,7 +9,6 @@ from time import monotonic
 from google.protobuf.json_format import ParseDict
 
 from tensorkiln.api.access import Role
-from tensorkiln.api.context import Services
 from tensorkiln.api.failures import presentable
 from tensorkiln.api.inference import answer, endpoint_for
 from tensorkiln.api.observer import Observation
@@ -19,6 +18,7 @@ from tensorkiln.api.rpc.http2.stream import Stream
 from tensorkiln.api.rpc.methods import METHODS, Method
 from tensorkiln.api.rpc.status import Status, Unimplemented
 from tensorkiln.api.rpc.streaming import InferenceStream
+from tensorkiln.api.services import Services
 from tensorkiln.errors import DeadlineExceeded
 from tensorkiln.protocols.messages import message, parse
 from tensorkiln.protocols.oip.grpc import GrpcCodec

@@ -1,51 +1,17 @@
-"""What the routes share, and the dependencies by which they get at it."""
+"""How a route is declared, and how it gets at the services, its model and the caller's key."""
 
-import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
-from tensorkiln.api.access import Gate, Role
-from tensorkiln.api.observer import Observer
-from tensorkiln.serving.engines.watchdog import Watchdog
-from tensorkiln.serving.registry import Registry
+from tensorkiln.api.access import Role
+from tensorkiln.api.http.names import MODEL_PATHS
+from tensorkiln.api.services import Services
 from tensorkiln.serving.routes import Route, route_of
-from tensorkiln.serving.traffic import Traffic
-from tensorkiln.settings import Settings
-from tensorkiln.store import Store
 
 Handler = TypeVar("Handler")
-
-MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
-TF_SERVING_PATHS = (
-    "/v1/models/{name}",
-    "/v1/models/{name}/versions/{version}",
-    "/v1/models/{name}/labels/{label}",
-)
-VERSION_HEADER = "tensorkiln-version"
-"""Names the version that answered. Not every body has a place for it."""
-
-
-@dataclass(frozen=True)
-class Services:
-    settings: Settings
-    gate: Gate
-    observer: Observer
-    store: Store
-    registry: Registry
-    traffic: Traffic
-    warmed: asyncio.Event
-    """Set once every model of `--models` is warm or has failed."""
-    watchdog: Watchdog
-
-    def unready(self) -> str | None:
-        """Why this process should be sent no traffic, if it should not."""
-        if self.watchdog.retiring:
-            return f"this process is restarting: {self.watchdog.retiring}"
-        return None if self.warmed.is_set() else "the models of --models are still being compiled"
 
 
 async def _services(request: Request) -> Services:
