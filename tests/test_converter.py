@@ -3,16 +3,20 @@
 import asyncio
 from types import SimpleNamespace
 
+from tensorkiln.protocols.codec import Laborious
 from tensorkiln.serving import converter
 
 
-def test_after_one_slow_message_those_in_line_go_to_a_helper(monkeypatch):
-    monkeypatch.setattr(converter, "_SLOW_SECONDS", -1)
-    size = converter.ON_LOOP_BYTES
+def test_text_that_is_long_or_laborious_goes_to_a_helper():
+    def laborious():
+        raise Laborious
 
-    async def convert_three():
+    most = converter.ON_LOOP_BYTES
+    cases = [(lambda: "loop", most), (lambda: "loop", most + 1), (laborious, 1)]
+
+    async def convert_all():
         helpers = SimpleNamespace(most=2, call=lambda _: asyncio.sleep(0, "helper"))
         convert = converter.Converter(helpers, asyncio.Lock()).convert
-        return await asyncio.gather(*(convert(lambda: "loop", size, size) for _ in range(3)))
+        return await asyncio.gather(*(convert(work, size, size) for work, size in cases))
 
-    assert asyncio.run(convert_three()) == ["loop", "helper", "helper"]
+    assert asyncio.run(convert_all()) == ["loop", "helper", "helper"]

@@ -61,6 +61,7 @@ class Endpoint:
             batcher.info.batching,
             traffic.settings.max_elements,
             traffic.settings.max_json_depth,
+            hurried=True,
         )
         self.converter = Converter(traffic.helpers, traffic.turn_on_loop)
         self.signatures = Signatures(version.signature_name)
