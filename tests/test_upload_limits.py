@@ -164,6 +164,13 @@ def test_past_a_limit(server, case):
     assert (code, flag in message) == ("compile_limit", True), message
 
 
+@pytest.mark.parametrize("part", ["samples", "checkpoint"])
+def test_the_limits_hold_for_the_other_parts(server, part):
+    files = {"model": scale(2).SerializeToString(), part: zipped({"x.npy": bytes(2 * MIB)})}
+    code, message = server.refusal(files=files)
+    assert (code, "--max-unpacked" in message) == ("compile_limit", True), message
+
+
 FIRST, NOTHING = gzip.compress(tarfile.TarInfo("first").tobuf()), gzip.compress(b"")
 HOSTILE = {
     "empty gzip streams": (lambda: NOTHING * 1_000_000, "tiny gzip streams"),

@@ -20,6 +20,7 @@ from tensorkiln.formats.detect import detect
 from tensorkiln.formats.onnx import traits, weights
 from tensorkiln.formats.onnx.imported import Imported
 from tensorkiln.formats.original import Context, Original
+from tensorkiln.formats.unpack import refuse_oversized_zips
 from tensorkiln.runtimes import gpu, ort
 from tensorkiln.runtimes.hosted import UNCONFINED
 from tensorkiln.sandbox.confine import is_complete
@@ -57,6 +58,8 @@ class Compilation:
             unpacked = self._folder / "unpacked"
             found = detect(self._parts("model"), unpacked, task.limits)
             self.format = found.format
+            for role in ("samples", "checkpoint"):
+                refuse_oversized_zips(self._parts(role), task.limits)
             checkpoint = next(iter(self._parts("checkpoint").values()), None)
             may_run_programs = task.allow_unconfined or is_complete(self._report.confinement)
             if (found.format != "onnx" or checkpoint) and not may_run_programs:
