@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tensorkiln.documents import Options, Part, PartRole
@@ -17,10 +17,17 @@ MAX_PARTS = 10_000
 
 class _Spool:
     def __init__(self, path: Path, role: PartRole, filename: str) -> None:
-        self.path, self.role, self.filename = path, role, filename
+        self.path, self._role, self._filename = path, role, filename
         self.file = path.open("wb")
-        self.hash = hashlib.sha256()
-        self.size = 0
+        self._hash, self._size = hashlib.sha256(), 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._size += self.file.write(data)
+        self._hash.update(data)
+
+    def part(self) -> Part:
+        sha256 = self._hash.hexdigest()
+        return Part(role=self._role, filename=self._filename, sha256=sha256, size=self._size)
 
 
 class Intake:
@@ -28,10 +35,9 @@ class Intake:
 
     _current: _Spool
 
-    def __init__(self, store: Store, folder: Path, cleanup: ExitStack) -> None:
+    def __init__(self, store: Store, folder: Path) -> None:
         self._store = store
         self._folder = folder
-        self._cleanup = cleanup
         self._spools: dict[tuple[str, str], _Spool] = {}
 
     def begin(self, role: PartRole, filename: str) -> None:
@@ -40,42 +46,42 @@ class Intake:
             raise InvalidRequest(f"the {role} part {filename!r} repeats an earlier one")
         if len(self._spools) == MAX_PARTS:
             raise TooLarge(f"an upload may have at most {MAX_PARTS} parts; send an archive")
-        if self._spools:
-            self._current.file.close()
-        self._current = _Spool(self._folder / str(len(self._spools)), role, filename)
-        self._cleanup.callback(self._current.file.close)
-        self._spools[key] = self._current
+        self.close()
+        path = self._folder / str(len(self._spools))
+        self._current = self._spools[key] = _Spool(path, role, filename)
 
     def write(self, data: bytes | memoryview) -> None:
-        self._current.file.write(data)
-        self._current.hash.update(data)
-        self._current.size += len(data)
+        self._current.write(data)
+
+    def close(self) -> None:
+        """End the part that is being written."""
+        if self._spools:
+            self._current.file.close()
 
     def parts(self) -> list[Part]:
-        return [
-            Part(
-                role=each.role, filename=each.filename, sha256=each.hash.hexdigest(), size=each.size
-            )
-            for each in self._spools.values()
-        ]
+        return [spool.part() for spool in self._spools.values()]
+
+    def stage(self) -> list[Staged]:
+        self.close()
+        stage = self._store.blobs.stage
+        return [stage(spool.path, spool.part().sha256) for spool in self._spools.values()]
 
     def commit(self, name: str, options: Options) -> tuple[Version, bool]:
         """Once this returns the upload is durable. See `Catalog.add` for the result."""
-        parts = self.parts()
-        if not any(part.role == "model" and part.size for part in parts):
+        draft = Draft(options=options, parts=self.parts())
+        if not any(part.role == "model" and part.size for part in draft.parts):
             raise InvalidRequest(
                 "the upload holds no model: send the file as the body "
                 "(curl -X POST -T model.onnx URL) or as a multipart part named 'model'"
             )
-        return self._store.catalog.add(name, Draft(options=options, parts=parts), self.stage())
-
-    def stage(self) -> list[Staged]:
-        self._current.file.close()
-        blobs = self._store.blobs
-        return [blobs.stage(each.path, each.hash.hexdigest()) for each in self._spools.values()]
+        return self._store.catalog.add(name, draft, self.stage())
 
 
 @contextmanager
 def intake(store: Store) -> Iterator[Intake]:
-    with reporting_full(), store.blobs.scratch() as folder, ExitStack() as cleanup:
-        yield Intake(store, Path(folder), cleanup)
+    with (
+        reporting_full(),
+        store.blobs.scratch() as folder,
+        closing(Intake(store, Path(folder))) as upload,
+    ):
+        yield upload
