@@ -49,6 +49,20 @@ def test_the_json_that_triton_gives_is_taken_back(tmp_path):
     assert config.options("model.savedmodel").signature == "other"
 
 
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("\ufeffcat \r\nsea lion\t\r\n\r\n\r\n", ("cat", "sea lion")),
+        ("a\n\n b\n \n", ("a", "", " b", " ")),
+        ("\n", None),
+    ],
+)
+def test_labels_as_editors_leave_them(read, tmp_path, text, labels):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    config = read('output { name: "y" label_filename: "labels.txt" }')
+    assert (config.facade.outputs[0].labels, bool(config.notes)) == (labels, labels is None)
+
+
 def test_every_setting_without_effect_is_named(read):
     [note] = read(
         """max_batchsize: 8

@@ -8,6 +8,7 @@ from tensorkiln.errors import Conflict, NotFound
 from tensorkiln.repository import watcher
 from tensorkiln.repository.watcher import Watcher
 from tensorkiln.store import schema
+from tensorkiln.store.mirror import Mirror
 from tests.folders import write
 from tests.test_store import HERE, NO, at_once, publish, sha, site, store, upload
 
@@ -244,6 +245,30 @@ def test_the_folder_of_one_model_may_be_given(folder):
     [version] = folder.store.catalog.history("models")
     files = [part.filename for part in version.parts]
     assert (version.number, files) == (7, ["saved_model.pb", "variables/variables.index"])
+
+
+@embedded
+def test_a_load_that_loses_the_race_to_the_watcher_is_no_refusal(folder, monkeypatch):
+    put = Mirror.put
+
+    def put_second(*arguments):
+        monkeypatch.setattr(Mirror, "put", put)
+        folder.wait()
+        return put(*arguments)
+
+    write(folder.root, {"m/1/model.onnx": "a"})
+    monkeypatch.setattr(Mirror, "put", put_second)
+    assert watcher.take_in(folder.store, folder.root, LIMIT, "m") is None
+    assert folder.ready() == {1: "a"}
+
+
+@embedded
+def test_a_file_name_that_is_not_utf8_stops_no_other_model(folder):
+    folder.put(
+        {"odd/1/model.onnx": "a", "odd/1/caf\udce9": "b", "caf\udce9.onnx": "c", "m.onnx": "d"}
+    )
+    assert folder.ready() == {1: "d"}
+    assert (folder.ready("odd"), "'caf\\udce9' is not UTF-8" in folder.notes("odd")) == ({}, True)
 
 
 def test_replicas_on_one_folder_import_once(site, tmp_path, clock):

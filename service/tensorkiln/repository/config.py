@@ -122,7 +122,11 @@ class Config:
         except InvalidModel as error:
             self.notes.append(f"{CONFIG_FILE}: the labels of {file_name!r} are left out: {error}")
             return None
-        return tuple(text.removesuffix("\n").split("\n"))
+        if not (text := text.rstrip("\n")):
+            self.notes.append(f"{CONFIG_FILE}: {file_name!r} holds no labels")
+            return None
+        # A space may be a label of its own, as in an alphabet.
+        return tuple(line.rstrip() or line for line in text.split("\n"))
 
     def _ignored(self) -> Iterator[str]:
         settings = self._settings

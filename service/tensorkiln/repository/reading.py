@@ -1,5 +1,6 @@
 """Reads the files of a version: to hash them, or to hand them to the store."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,10 @@ class StillChanging(Exception):
 
 def parts_of(source: Source, limit: int) -> list[Part]:
     sizes = {name: path.stat().st_size for name, path in source.files.items()}
+    for name in sizes:
+        # Such bytes come as surrogates, which no status could show.
+        if re.search("[\ud800-\udfff]", name):
+            raise InvalidModel(f"the name of the file {name!r} is not UTF-8; rename it")
     if not any(sizes.values()):
         raise InvalidModel(f"{source.model.name!r} is empty")
     if sum(sizes.values()) > limit:
