@@ -6,30 +6,37 @@ A seed fixes what is uploaded or deleted, who is killed, in which phase and how 
 import argparse
 import hashlib
 import random
-import sqlite3
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
 import numpy as np
+import onnx
 import psutil
+import sqlalchemy as sa
 
 from tensorkiln.compiler.job import ENTRY
+from tensorkiln.documents import MODEL_FILE
+from tensorkiln.runtimes.target import Target
+from tensorkiln.settings import WorkerSettings
+from tensorkiln.store import Store, outcomes, schema
 from tests.networks import model
 from tests.server import Served, Server, wait_for
 
-PHASES = ("upload", "compile", "publish", "delete")
 VICTIMS = {
     "upload": ("api", "api", "worker"),
     "compile": ("child", "child", "zygote", "worker", "api"),
     "publish": ("worker", "worker", "api"),
     "delete": ("api", "api", "worker"),
+    # A thorough job replaces a provisional engine, and may have to give way to an upload.
+    "rebuild": ("child", "zygote", "worker", "worker", "api"),
 }
+PHASES = tuple(VICTIMS)
 # The supervisor waits longer each time that a process dies young, so it is replaced now and then.
 KILLS_A_LIFE = 8
 ROWS, PIECES = 1 << 18, 8
@@ -72,6 +79,9 @@ class Chaos:
     def __init__(self, folder):
         self.folder, self.ledger, self.kills = folder, Ledger(), Counter()
         self.server = Server(folder)
+        self.store = Store(WorkerSettings(data_dir=self.server.data_dir))
+        self.target = Target.here().id
+        self.past_logs = ""
 
     def run(self, seeds):
         try:
@@ -82,6 +92,7 @@ class Chaos:
                     self.replace_the_supervisor()
             self.audit_at_rest()
         finally:
+            self.store.database.close()
             self.end(self.server.stop)
 
     def strike(self, seed):
@@ -94,29 +105,11 @@ class Chaos:
 
     def try_to_strike(self, phase, victim, rng):
         """False if the moment had passed, as when a child ended before its time had come."""
-        name, fresh = f"model-{rng.randrange(5)}", rng.randrange(1 << 20)
-        if phase == "delete" and not self.ledger.kept:
-            self.upload(name, fresh)
         family = wait_for(self.family)
-        due = threading.Event()
         with ThreadPoolExecutor(1) as pool:
-            if phase == "upload":
-                # Often the bytes of another version, which then share files and an engine.
-                mark, piece = rng.choice([fresh, 0]), rng.choice([rng.randrange(PIECES), PIECES])
-                request = pool.submit(self.upload, name, mark, lambda i: i == piece and due.set())
-                request.add_done_callback(lambda _: due.set())
-                due.wait()
-            elif phase == "delete":
-                request = pool.submit(self.delete, rng.choice(sorted(self.ledger.kept)))
-            else:
-                request = pool.submit(self.upload, name, fresh)
-                if not (child := _soon(lambda: children_of(family["zygote"].pid))):
-                    return False
-                with suppress(psutil.NoSuchProcess):
-                    family["child"] = psutil.Process(child[0])
-                if phase == "publish":
-                    _soon(lambda: child[0] not in children_of(family["zygote"].pid))
-            time.sleep(rng.uniform(0, 0.06 if phase == "compile" else 0.015))
+            if not (request := getattr(self, f"enter_{phase}")(rng, pool, family)):
+                return False
+            time.sleep(rng.uniform(0, 0.015))
             struck = victim in family and not is_gone(family[victim])
             if struck:
                 with suppress(psutil.NoSuchProcess):
@@ -126,6 +119,72 @@ class Chaos:
             doomed = {"worker": ("zygote", "child"), "zygote": ("child",)}.get(victim, ())
             wait_for(lambda: all(is_gone(family[k]) for k in (victim, *doomed) if k in family))
         return struck
+
+    # Each returns once its phase has begun, with the request that is under way, or else None.
+
+    def enter_upload(self, rng, pool, family):
+        name, fresh = _fresh(rng)
+        # Often the bytes of another version, which then share files and an engine.
+        mark, piece = rng.choice([fresh, 0]), rng.choice([rng.randrange(PIECES), PIECES])
+        due = threading.Event()
+        request = pool.submit(self.upload, name, mark, lambda i: i == piece and due.set())
+        request.add_done_callback(lambda _: due.set())
+        due.wait()
+        return request
+
+    def enter_compile(self, rng, pool, family):
+        request = pool.submit(self.upload, *_fresh(rng))
+        return request if _await_child(family, rng, to_end=False) else None
+
+    def enter_publish(self, rng, pool, family):
+        request = pool.submit(self.upload, *_fresh(rng))
+        return request if _await_child(family, rng, to_end=True) else None
+
+    def enter_delete(self, rng, pool, family):
+        if not self.ledger.kept:
+            self.upload(*_fresh(rng))
+        return pool.submit(self.delete, rng.choice(sorted(self.ledger.kept)))
+
+    def enter_rebuild(self, rng, pool, family):
+        name, mark = _fresh(rng)
+        self.upload(name, mark)
+        number = self.store.catalog.version(name, None).number
+        wait_for(lambda: self.store.catalog.version(name, number).settled)
+        self.make_provisional(name, number)
+        if not _soon(lambda: self.jobs(schema.jobs.c.thorough, schema.jobs.c.lease.is_not(None))):
+            return None
+        if rng.random() < 0.25:
+            request = pool.submit(self.upload, *_fresh(rng))
+        else:
+            request = pool.submit(self.keep_asking, name, number, mark)
+        return request if _await_child(family, rng, to_end=rng.random() < 0.5) else None
+
+    def make_provisional(self, name, number):
+        """As a busy machine would have left it: the tuner is never in doubt of so small a model."""
+        blobs, version = self.store.blobs, self.store.catalog.version(name, number, self.target)
+        hasty = onnx.load(blobs.path(version.build.files[MODEL_FILE]), "protobuf", False)
+        # A file of its own, which the rebuild has to free under the requests that use it.
+        hasty.doc_string = "hasty"
+        with blobs.scratch() as folder:
+            (path := Path(folder, MODEL_FILE)).write_bytes(hasty.SerializeToString())
+            file = blobs.stage(path)
+            files = version.build.files | {MODEL_FILE: file.sha256}
+            build = version.build.model_copy(update={"provisional": True, "files": files})
+            job = {"name": name, "number": number, "target": self.target, "thorough": True}
+            with self.store.database.change(outcomes.sharing(version.recipe)) as connection:
+                blobs.keep(connection, [file])
+                outcomes.built(connection, version, self.target, None, build)
+                connection.execute(schema.jobs.insert().values(**job, lease_ends=0, attempts=0))
+
+    def keep_asking(self, name, number, mark):
+        with suppress(httpx.TransportError):
+            served, end = self.server.model(name), time.monotonic() + 0.5
+            while time.monotonic() < end:
+                assert (served.infer(PROBE, version=number)["y"] == PROBE["id"] + mark).all()
+
+    def jobs(self, *where):
+        with self.store.database.read() as connection:
+            return connection.execute(schema.jobs.select().where(*where)).all()
 
     def family(self):
         """The server's processes by role, once all are up."""
@@ -192,17 +251,26 @@ class Chaos:
 
     def audit_at_rest(self):
         """No job is stuck, and every file is whole."""
-
-        def jobs():
-            with closing(sqlite3.connect(self.server.data_dir / "catalog.sqlite")) as database:
-                return database.execute("SELECT * FROM jobs WHERE NOT thorough").fetchall()
-
-        wait_for(lambda: not jobs(), 120)
+        # Those that were put off would wait for minutes. A busy machine may put them off again.
+        with self.store.database.write() as connection:
+            idle = schema.jobs.update().where(schema.jobs.c.lease.is_(None))
+            connection.execute(idle.values(lease_ends=0))
+        soon = schema.jobs.c.lease_ends < self.store.database.now + 30
+        wait_for(lambda: not self.jobs(soon), 120)
         self.audit()
         for (name, number), status in self.versions().items():
             assert status["state"] in ("ready", "failed"), status
             source = self.server.http.get(f"/v2/models/{name}/versions/{number}/file").content
             assert hashlib.sha256(source).hexdigest() == status["sha256"]
+            build = self.store.catalog.version(name, int(number), self.target).build
+            if build and build.provisional and not self.jobs(schema.jobs.c.name == name):
+                # Such a one is queued again within the hour.
+                excuse = f"{name} version {number} failed: 'the worker died"
+                assert excuse in self.past_logs + self.server.log, f"a rebuild was lost: {status}"
+        self.store.sweep()
+        with self.store.database.read() as connection:
+            needed = set(connection.scalars(sa.select(schema.uses.c.blob)))
+        assert all(map(self.store.blobs.is_sound, needed)), "a file that is needed has gone"
 
     def replace_the_supervisor(self):
         self.end(self.server.process.kill)
@@ -215,6 +283,29 @@ class Chaos:
         how()
         wait_for(lambda: all(map(is_gone, family)))
         assert "Traceback" not in self.server.log, self.server.log
+        self.past_logs += self.server.log
+
+    @property
+    def rebuilt(self):
+        return self.past_logs.count("has a new engine")
+
+
+def _fresh(rng):
+    """A name that may be taken, and the mark of bytes that are new."""
+    return f"model-{rng.randrange(5)}", rng.randrange(1 << 20)
+
+
+def _await_child(family, rng, *, to_end):
+    """Until some way into a compile, or until its child has gone. False if none is seen."""
+    if not (children := _soon(lambda: children_of(family["zygote"].pid))):
+        return False
+    with suppress(psutil.NoSuchProcess):
+        family["child"] = psutil.Process(children[0])
+    if to_end:
+        _soon(lambda: children[0] not in children_of(family["zygote"].pid))
+    else:
+        time.sleep(rng.uniform(0, 0.045))
+    return True
 
 
 def _soon(condition, seconds=5):
@@ -237,7 +328,8 @@ def main():
             for (phase, victim), count in sorted(chaos.kills.items()):
                 print(f"{count:4} kills of the {victim} during {phase}")
     ledger = chaos.ledger
-    print(f"All held: {len(ledger.kept)} versions kept and {len(ledger.deleted)} deleted.")
+    kept, deleted = len(ledger.kept), len(ledger.deleted)
+    print(f"All held: {kept} versions kept, {deleted} deleted and {chaos.rebuilt} engines rebuilt.")
 
 
 if __name__ == "__main__":

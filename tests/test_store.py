@@ -225,6 +225,28 @@ def test_a_provisional_build_is_tried_again_after_uploads_and_ever_later(store):
         let_pass(store, delay / 2)
 
 
+@pytest.mark.parametrize("loss", ["failed", "deleted"])
+def test_a_provisional_build_whose_job_was_lost_is_tried_again(store, loss):
+    upload(store, "twin")
+    upload(store, "firm", b"other")
+    upload(store)
+    for _ in range(3):
+        publish(store, job := store.jobs.claim(HERE), provisional=job.version.name == "m")
+    let_pass(store, jobs.THOROUGH_DELAYS[0])
+    if loss == "failed":
+        store.jobs.fail(store.jobs.claim(HERE), NO)
+        store.catalog.delete("twin", None)
+    else:
+        store.catalog.delete("m", None)
+    for target in ("there", "here", "here"):
+        store.jobs.resume_tuning(target)
+    assert store.jobs.claim(HERE) is None
+    let_pass(store, jobs.THOROUGH_DELAYS[-1])
+    job = store.jobs.claim(HERE)
+    assert (job.thorough, job.version.build.provisional) == (True, True)
+    assert (store.jobs.claim(HERE), store.jobs.claim(Claimant("there"))) == (None, None)
+
+
 def test_a_replaced_engine_is_freed_and_those_of_other_targets_stay(site, store):
     version = upload(store)
     publish(store, store.jobs.claim(HERE), b"hasty", provisional=True)
@@ -379,6 +401,13 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(site, store, monkeypatch)
     (copy := replica.blobs.path(sha(contents[4]))).unlink()
     copy.write_bytes(b"rot")
     assert read(replica, contents[4]) == copy.read_bytes() == contents[4]
+
+
+@shared_only
+def test_the_cache_is_not_measured_anew_for_each_small_file(store, monkeypatch):
+    monkeypatch.setattr(cached.CachedBlobs, "_trim", lambda *_: pytest.fail("it was measured"))
+    upload(store)
+    assert store.blobs.path(sha(b"bytes")).exists()
 
 
 @shared_only

@@ -5,7 +5,7 @@ job that nobody holds.
 """
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
@@ -13,7 +13,7 @@ from tensorkiln.documents import Build, Portable
 from tensorkiln.store import outcomes, uses
 from tensorkiln.store.blobs import Blobs, Staged
 from tensorkiln.store.database import Database
-from tensorkiln.store.schema import builds, gpu_workers, jobs, models, versions
+from tensorkiln.store.schema import builds, gpu_workers, jobs, models, signatures, versions
 from tensorkiln.store.versions import Version, is_version, select_version
 
 LEASE_SECONDS = 10.0
@@ -51,6 +51,17 @@ class Job:
         version = self.version
         signature = "" if version.extra is None else f" (signature {version.extra!r})"
         return f"{version.name} version {version.number}{signature}"
+
+
+@dataclass(frozen=True)
+class _Rebuild:
+    """The columns that tell one rebuild from another."""
+
+    name: str
+    number: int
+    signature: str | None
+    target: str
+    thorough: bool = False
 
 
 class Jobs:
@@ -129,7 +140,7 @@ class Jobs:
             self._blobs.keep(connection, files)
             outcomes.built(connection, version, job.claimant.target, portable, build)
             if build.provisional:
-                self._queue(connection, version, job.claimant.target, thorough=True)
+                self._queue_thorough(connection, job)
             replaced = uses.prune(connection, version.recipe)
         uses.free(self._database, self._blobs, replaced)
         return True
@@ -140,7 +151,7 @@ class Jobs:
             if self._finish(connection, job) and not job.is_rebuild:
                 outcomes.succeeded(connection, job.version, portable, cached=True)
                 if build.provisional:
-                    self._queue(connection, job.version, job.claimant.target, thorough=True)
+                    self._queue_thorough(connection, job)
 
     def fail(self, job: Job, failure: outcomes.Failure) -> None:
         with self._database.change(models.c.name == job.version.name) as connection:
@@ -156,13 +167,37 @@ class Jobs:
             # Any other was published since the caller looked, and may well be sound.
             if now and now.build in (None, version.build):
                 connection.execute(builds.delete().filter_by(recipe=version.recipe, target=target))
-                self._queue(connection, version, target, thorough=False)
+                self._queue(connection, _Rebuild(now.name, now.number, now.extra, target), 0)
 
     def sweep(self) -> None:
         """Drop the rebuilds for machines that have gone. One that returns asks again."""
         untaken = jobs.c.lease_ends < self._database.now - FORSAKEN_SECONDS
         with self._database.write() as connection:
             connection.execute(jobs.delete().where(jobs.c.target.is_not(None), untaken))
+
+    def resume_tuning(self, target: str) -> None:
+        """Queue a thorough job for each provisional engine that has lost its own.
+
+        One is lost when it fails, or with the version that shared the engine. It waits the longest
+        delay, in case it is what made the worker start again.
+        """
+        provisional = sa.select(builds.c.recipe).filter_by(target=target)
+        provisional = provisional.where(builds.c.document["provisional"].as_boolean())
+        users = sa.union_all(
+            *(
+                sa.select(table.c.name, table.c.number, signature)
+                .filter_by(state="ready")
+                .where(table.c.recipe.in_(provisional))
+                for table, signature in (
+                    (signatures, signatures.c.signature),
+                    (versions, sa.null()),
+                )
+            )
+        )
+        with self._database.write() as connection:
+            for name, number, signature in connection.execute(users).all():
+                job = _Rebuild(name, number, signature, target, thorough=True)
+                self._queue(connection, job, THOROUGH_DELAYS[-1])
 
     def _free_for(self, claimant: Claimant) -> sa.ColumnElement[bool]:
         now, own = self._database.now, jobs.c.target == claimant.target
@@ -184,14 +219,18 @@ class Jobs:
         with self._database.read() as connection:
             return connection.scalar(sa.select(jobs.c.id).where(where).limit(1)) is not None
 
-    def _queue(
-        self, connection: sa.Connection, version: Version, target: str, *, thorough: bool
-    ) -> None:
-        job = {"name": version.name, "number": version.number, "signature": version.extra}
-        job |= {"target": target, "thorough": thorough}
-        if not connection.execute(jobs.select().filter_by(**job)).first():
-            start = self._database.now + (THOROUGH_DELAYS[0] if thorough else 0)
-            connection.execute(jobs.insert().values(**job, lease_ends=start, attempts=0))
+    def _queue_thorough(self, connection: sa.Connection, after: Job) -> None:
+        version, target = after.version, after.claimant.target
+        rebuild = _Rebuild(version.name, version.number, version.extra, target, thorough=True)
+        self._queue(connection, rebuild, THOROUGH_DELAYS[0])
+
+    def _queue(self, connection: sa.Connection, rebuild: _Rebuild, delay: float) -> None:
+        """Unless it is queued already."""
+        if not connection.execute(jobs.select().filter_by(**asdict(rebuild))).first():
+            start = self._database.now + delay
+            connection.execute(
+                jobs.insert().values(**asdict(rebuild), lease_ends=start, attempts=0)
+            )
 
     def _hand_back(self, job: Job, seconds: float, postponed: int) -> None:
         free = {"lease": None, "lease_ends": self._database.now + seconds}

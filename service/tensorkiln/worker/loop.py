@@ -69,6 +69,7 @@ class Worker:
         elif time.monotonic() > self._sweep_due:
             self._sweep_due = time.monotonic() + _SWEEP_SECONDS
             self._store.sweep()
+            self._store.jobs.resume_tuning(self._target.id)
 
     def _work(self, job: Job) -> None:
         jobs = self._store.jobs

@@ -16,6 +16,8 @@ from tensorkiln.store.blobs.bucket import Bucket
 
 # Whoever was given a path has this long to open it.
 GRACE_SECONDS = 5.0
+# Measuring the cache looks at every file, so a process adds this share of it before it does.
+_SLACK = 0.01
 
 
 class CachedBlobs(Blobs):
@@ -23,6 +25,7 @@ class CachedBlobs(Blobs):
         super().__init__(folder)
         self._bucket = bucket
         self._capacity = capacity
+        self._added = 0
         self._turns = folder.with_name("cache-locks")
         self.trim()
 
@@ -32,6 +35,7 @@ class CachedBlobs(Blobs):
         return self.path(sha256)
 
     def trim(self) -> bool:
+        self._added = 0
         return self._trim(self._capacity)
 
     def keep(self, connection: sa.Connection, files: Iterable[Staged]) -> None:
@@ -90,7 +94,9 @@ class CachedBlobs(Blobs):
         """No sync: a copy is checked whenever it is used."""
         self._adopt(path, sha256)
         self._touch(sha256)
-        self.trim()
+        self._added += path.stat().st_size
+        if self._added > self._capacity * _SLACK:
+            self.trim()
 
     def _touch(self, sha256: str) -> bool:
         """Note a use, or say that there is no copy."""
