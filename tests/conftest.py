@@ -6,6 +6,7 @@ import pytest
 
 from tests.backends import Backends, Storage, missing
 from tests.server import Server
+from tests.stores import Site
 
 pytest.register_assert_rewrite("tests.networks")
 
@@ -53,6 +54,23 @@ def backends(storage):
         pytest.skip(f"PostgreSQL and S3 are NOT tested: {', '.join(absent)} not found on PATH")
     with Backends(storage) as running:
         yield running
+
+
+@pytest.fixture(params=["embedded", "shared"])
+def site(request, tmp_path, monkeypatch):
+    bucket = None
+    if request.param == "shared":
+        backends = request.getfixturevalue("backends")
+        for name, value in (env := backends.new_store()).items():
+            monkeypatch.setenv(name, value)
+        bucket = backends.s3.client(env["TENSORKILN_BLOB_URL"])
+    with ExitStack() as stack:
+        yield Site(tmp_path, bucket, stack)
+
+
+@pytest.fixture
+def store(site):
+    return site.open()
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,7 @@ from tensorkiln.repository.watcher import Watcher
 from tensorkiln.store import schema
 from tensorkiln.store.mirror import Mirror
 from tests.folders import write
-from tests.test_store import HERE, NO, at_once, publish, sha, site, store, upload
-
-__all__ = ["site", "store"]
+from tests.stores import HERE, NO, at_once, publish, sha, upload
 
 LIMIT = 1 << 20
 embedded = pytest.mark.parametrize("site", ["embedded"], indirect=True)

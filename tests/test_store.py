@@ -1,12 +1,8 @@
 """The store's promises, each tried on SQLite with a folder and on PostgreSQL with S3."""
 
-import hashlib
 import math
 import os
 import select
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -15,102 +11,20 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tensorkiln.documents import Build, EngineInfo, Portable, Problem
 from tensorkiln.errors import InvalidRequest, KilnError, NotFound, Unavailable
-from tensorkiln.report import Report, Verification
-from tensorkiln.settings import WorkerSettings
-from tensorkiln.store import Store, jobs, schema
-from tensorkiln.store.blobs import Damaged, cached, names_of
+from tensorkiln.store import jobs, schema
+from tensorkiln.store.blobs import Damaged, cached
 from tensorkiln.store.blobs.bucket import Bucket
 from tensorkiln.store.jobs import Claimant
 from tensorkiln.store.migrate import FORMAT, migrate
-from tensorkiln.store.outcomes import Failure
-from tensorkiln.tensors import Signature
-from tests.stores import let_pass, upload
+from tests.stores import HERE, NO, at_once, let_pass, publish, sha, upload
 
-HERE = Claimant("here")
-NO = Failure(Problem(error="no", code="invalid_model"))
 shared_only = pytest.mark.parametrize("site", ["shared"], indirect=True)
-
-
-class Site:
-    """One store. Each handle on a shared one has a data folder of its own, as a replica does."""
-
-    def __init__(self, folder, bucket, stack):
-        self._folder, self.bucket, self._stack = folder, bucket, stack
-        self._count = 0
-
-    def settings(self, **more):
-        self._count += bool(self.bucket)
-        return WorkerSettings(data_dir=self._folder / str(self._count), **more)
-
-    def open(self, **more):
-        migrate(settings := self.settings(**more))
-        store = Store(settings)
-        self._stack.callback(store.database.close)
-        return store
-
-    def stored(self):
-        if self.bucket:
-            return sorted(each["path"].partition(".")[0] for each in self.bucket.list().collect())
-        return sorted(path.name for path in (self._folder / "0" / "blobs").iterdir())
-
-    def overwrite(self, content, replacement):
-        if self.bucket:
-            [key] = (e["path"] for e in self.bucket.list().collect() if sha(content) in e["path"])
-            self.bucket.put(key, replacement)
-        else:
-            (path := self._folder / "0" / "blobs" / sha(content)).unlink()
-            path.write_bytes(replacement)
-
-
-@pytest.fixture(params=["embedded", "shared"])
-def site(request, tmp_path, monkeypatch):
-    bucket = None
-    if request.param == "shared":
-        backends = request.getfixturevalue("backends")
-        for name, value in (env := backends.new_store()).items():
-            monkeypatch.setenv(name, value)
-        bucket = backends.s3.client(env["TENSORKILN_BLOB_URL"])
-    with ExitStack() as stack:
-        yield Site(tmp_path, bucket, stack)
-
-
-@pytest.fixture
-def store(site):
-    return site.open()
-
-
-def sha(content):
-    return hashlib.sha256(content).hexdigest()
 
 
 def read(store, content):
     with store.blobs.checkout({"file": sha(content)}) as folder:
         return (folder / "file").read_bytes()
-
-
-def publish(store, job, content=b"engine", error=0.0, **more):
-    with store.blobs.scratch() as folder:
-        (path := Path(folder, "model.onnx")).write_bytes(content)
-        files = [store.blobs.stage(path)]
-        engine = EngineInfo(
-            **dict.fromkeys(("runtime", "provider", "optimization", "batching_reason"), "any"),
-            device="cpu",
-            precision="fp32",
-            batching=False,
-        )
-        proof = Verification(reference="onnx", inputs="generated", cases=1, error=error)
-        report, signature = Report(verification=proof), Signature(inputs=(), outputs=())
-        build = Build(engine=engine, report=report, files=names_of(files), **more)
-        portable = Portable(format="onnx", runtime="any", signature=signature, precision="fp32")
-        return store.jobs.publish(job, portable, build, files)
-
-
-def at_once(*calls):
-    gate = threading.Barrier(len(calls))
-    with ThreadPoolExecutor(len(calls)) as pool:
-        return list(pool.map(lambda call: (gate.wait(), call())[1], calls))
 
 
 def test_concurrent_starts_make_the_schema_that_the_code_uses(site):
