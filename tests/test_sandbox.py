@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from uuid import uuid4
 
+import msgspec
 import psutil
 import pytest
 
@@ -121,6 +122,17 @@ def test_a_child_holds_nothing_of_its_siblings_and_ends_without_its_zygote(run, 
         with pytest.raises(zygote.Abandoned):
             third.end()
         assert parent.fork(order, []).end() == -signal.SIGKILL
+
+
+def test_the_order_of_a_caller_that_has_died_is_not_carried_out(run, tmp_path):
+    order = Order(str(tmp_path / "in"), str(tmp_path / "out"), 200 << 20, gpu=False)
+    leash, theirs = socket.socketpair()
+    leash.close()
+    with theirs, closing(zygote.Zygote("escapes:linger")) as parent:
+        socket.send_fds(orders := parent.start(), [msgspec.json.encode(order)], [theirs.fileno()])
+        orders.settimeout(60)
+        assert orders.recv(1) == b""
+    assert not list((tmp_path / "out").iterdir())
 
 
 @pytest.mark.parametrize(

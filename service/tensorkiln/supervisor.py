@@ -44,11 +44,7 @@ def serve(settings: Settings) -> None:
     address, port = listener.getsockname()[:2]
     grpc_listener = None if settings.grpc_port is None else _listen(address, settings.grpc_port)
 
-    # Every connection and every confined model takes descriptors, and the usual soft limit is low.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    os.environ.update(_MALLOC | dict(os.environ))
+    _prepare_inheritance()
     # The pipe carries nothing: it closes when the first import of `--models` has ended.
     importing, importer = multiprocessing.Pipe(duplex=False)
     # They do their imports while the store is being prepared.
@@ -58,7 +54,7 @@ def serve(settings: Settings) -> None:
     ]
     children = list(apis)
     try:
-        settings = _prepare(settings, address)
+        settings = _prepare_store(settings, address)
         for api in apis:
             api.begin(settings)
         children.append(worker := _Child(_BUILDER if settings.no_compile else _WORKER))
@@ -76,7 +72,15 @@ def serve(settings: Settings) -> None:
         _stop([child.process for child in children])
 
 
-def _prepare(settings: Settings, address: str) -> Settings:
+def _prepare_inheritance() -> None:
+    # Every connection and every confined model takes descriptors, and the usual soft limit is low.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    os.environ.update(_MALLOC | dict(os.environ))
+
+
+def _prepare_store(settings: Settings, address: str) -> Settings:
     """Migrate the store, and return the settings that follow from it and from the address."""
     # Imported late, so that the API processes start sooner.
     from tensorkiln.store.migrate import migrate
@@ -112,7 +116,7 @@ def _supervise(children: list["_Child"]) -> NoReturn:
         running = [child.process.sentinel for child in children if not child.due]
         wait(running, min(pauses, default=None))
         for child in children:
-            child.revive()
+            child.restart_if_due()
 
 
 class _Child:
@@ -143,14 +147,14 @@ class _Child:
             self.process.start()
         self._started = time.monotonic()
 
-    def revive(self) -> None:
+    def restart_if_due(self) -> None:
         if not self.due and not self.process.is_alive():
-            self._mourn()
+            self._schedule_restart()
         if self.due and time.monotonic() >= self.due:
             self._start()
             self.begin(self._settings)
 
-    def _mourn(self) -> None:
+    def _schedule_restart(self) -> None:
         now, code = time.monotonic(), self.process.exitcode or 0
         if self._recorder:
             self._recorder.note_exit(code)

@@ -37,12 +37,17 @@ def main(entry: str, nice: str, imports: str, later: str) -> None:
                 _preload(later)
                 later = ""
         if orders in ready:
-            message, descriptors, *_ = socket.recv_fds(orders, 65536, 1 + MOST_DESCRIPTORS)
-            if not message:
-                os.killpg(os.getpid(), signal.SIGKILL)
-            leash, order = Connection(descriptors[0]), msgspec.json.decode(message, type=Order)
-            children[leash] = _fork(entry, order, descriptors[1:], [leash, *children])
+            order, leash, descriptors = _next_order(orders)
+            children[leash] = _fork(entry, order, descriptors, [leash, *children])
             _tell(leash, children[leash])
+
+
+def _next_order(orders: socket.socket) -> tuple[Order, Connection, list[int]]:
+    message, descriptors, *_ = socket.recv_fds(orders, 65536, 1 + MOST_DESCRIPTORS)
+    # The caller may also have died after it sent the order, while the imports went on.
+    if not message or (leash := Connection(descriptors[0])).poll():
+        os.killpg(os.getpid(), signal.SIGKILL)
+    return msgspec.json.decode(message, type=Order), leash, descriptors[1:]
 
 
 def _fork(entry: str, order: Order, descriptors: list[int], leashes: list[Connection]) -> int:
