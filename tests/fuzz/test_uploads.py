@@ -76,6 +76,8 @@ EVERY = MODELS | LOOKALIKES
 
 
 @pytest.mark.parametrize("kind", EVERY)
+# Protobuf warns of a wrong escape in text and reads on, but pytest would raise the warning.
+@pytest.mark.filterwarnings("ignore:invalid (octal )?escape sequence:DeprecationWarning")
 def test_detection_names_a_format_or_a_fault(kind, tmp_path):
     path = tmp_path / "upload"
     for seed in seeds(100):
