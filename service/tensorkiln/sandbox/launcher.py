@@ -86,9 +86,11 @@ def _watch(zygote: Zygote, order: Order, seconds: float, cancelled: threading.Ev
     started = time.monotonic()
     exceeded: Limit | None = None
     try:
-        while not exceeded and not ended.poll(_WATCH_SECONDS):
+        while not exceeded:
             if cancelled and cancelled.is_set():
                 raise Abandoned
+            if ended.poll(_WATCH_SECONDS):
+                break
             if usage.seconds_of(child.pid, time.monotonic() - started) > seconds:
                 exceeded = "time"
             elif usage.memory_of(child.pid) > order.memory:
