@@ -119,7 +119,8 @@ class Watcher:
                 try:
                     found[check_name(name)] = stamps
                 except InvalidRequest as error:
-                    self._complain(f"{paths[0]} was not loaded: {error}")
+                    shown = bytes(paths[0]).decode(errors="backslashreplace")
+                    self._complain(f"{shown} was not loaded: {error}")
         return found
 
     def _note_changes_in_catalog(self) -> None:
