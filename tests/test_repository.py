@@ -2,6 +2,7 @@
 
 import base64
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -213,6 +214,10 @@ def test_the_server_is_live_during_the_first_import_and_ready_only_after_it(star
     server = start(*flags, env=env, until="live")
     assert server.serve(scale(3)).infer(ONE)["y"] == 3
     assert "--models" in server.http.get("/v2/health/ready").json()["error"]
-    (tmp_path / "go").touch()
+    with ThreadPoolExecutor() as threads:
+        early = threads.submit(server.http.get, "/v2/models/large/status")
+        assert not wait([early], 0.3).done
+        (tmp_path / "go").touch()
+    assert early.result().status_code == 200
     wait_for(lambda: server.http.get("/v2/health/ready").is_success)
     assert server.model("large").infer(ONE)["y"] == 2

@@ -4,11 +4,10 @@ import asyncio
 import gc
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
@@ -138,17 +137,18 @@ def create_app(settings: Settings, lifespan: Lifespan[FastAPI]) -> FastAPI:
 async def _warm(services: Services, importing: Connection) -> None:
     """The supervisor closes `importing` when the catalog has all that `--models` holds."""
     if folder := services.settings.models:
-        while not importing.poll():
-            await asyncio.sleep(_IMPORT_POLL_SECONDS)
-        for name, number in await _versions_from(folder, services.store):
+        # Not on a thread, or a request could come before the names are known.
+        with services.registry.expecting(names := layout.find_models(folder)):
+            while not importing.poll():
+                await asyncio.sleep(_IMPORT_POLL_SECONDS)
+        for name, number in await _versions_of(names, services.store):
             # A model that fails, or is deleted meanwhile, does not keep the server unready.
             with suppress(KilnError):
                 await services.registry.settled(name, number)
     services.warmed.set()
 
 
-async def _versions_from(folder: Path, store: Store) -> list[tuple[str, int]]:
-    names = await asyncio.to_thread(layout.find_models, folder)
+async def _versions_of(names: Container[str], store: Store) -> list[tuple[str, int]]:
     while True:
         with suppress(Unavailable):
             index = await asyncio.to_thread(store.catalog.index)

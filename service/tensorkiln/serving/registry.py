@@ -7,8 +7,8 @@ of alias or a delete fails no request.
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from weakref import WeakValueDictionary
 
 from tensorkiln.documents import EngineInfo
@@ -39,6 +39,7 @@ class Registry:
         self._routes: dict[Route, Endpoint | Split] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._changed = asyncio.Event()
+        self._expected: dict[str, asyncio.Event] = {}
 
     def warm(self, route: Route) -> Endpoint | None:
         """The endpoint for one request, unless something would have to be loaded first."""
@@ -75,6 +76,7 @@ class Registry:
         return model.routing if model else await self._read_routing(name)
 
     async def version(self, name: str, reference: Reference) -> Version:
+        await self._arrival(name)
         return await asyncio.to_thread(self._store.catalog.version, name, reference, self.target.id)
 
     async def refresh(self, name: str, revision: int | None = None) -> None:
@@ -115,6 +117,16 @@ class Registry:
         held = [await self._warmer.open(await self.version(name, number)) for number in numbers]
         yield
         held.clear()
+
+    @contextmanager
+    def expecting(self, names: Iterable[str]) -> Iterator[None]:
+        """The catalog is about to get these. Whoever asks for one waits until the block ends."""
+        self._expected = dict.fromkeys(names, arrived := asyncio.Event())
+        try:
+            yield
+        finally:
+            self._expected = {}
+            arrived.set()
 
     def engine_of(self, version: Version) -> EngineInfo | None:
         """What runs this version here, or will once it is asked for."""
@@ -162,7 +174,12 @@ class Registry:
                     self._install(self._models[name].without_evicted())
 
     async def _read_routing(self, name: str) -> Routing:
+        await self._arrival(name)
         return await asyncio.to_thread(self._store.catalog.routing, name)
+
+    async def _arrival(self, name: str) -> None:
+        if arrived := self._expected.get(name):
+            await arrived.wait()
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
