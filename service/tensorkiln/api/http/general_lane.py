@@ -22,9 +22,9 @@ from tensorkiln.serving.endpoint import Endpoint
 from tensorkiln.serving.routes import Route
 
 
-async def respond(
-    services: Services, route: Route, kind: type[HttpCodec], request: Request
-) -> Response:
+async def respond(route: Route, kind: type[HttpCodec], request: Request) -> Response:
+    # Not as a dependency, each of which costs FastAPI more than a small model's run.
+    services: Services = request.state.services
     json_length, began = json_length_of(request.headers), monotonic()
     endpoint = await endpoint_for(services, route)
     loading = monotonic() - began

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
+from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 
 from tensorkiln.api.access import Role
@@ -27,12 +28,19 @@ Shared = Annotated[Services, Depends(_services)]
 ModelRoute = Annotated[Route, Depends(_route)]
 
 
-def needs(role: Role) -> list[Any]:
-    async def admit(request: Request, services: Shared) -> None:
-        services.gate.admit(request.scope["headers"], role)
+class _Key(HTTPBearer):
+    """Being an HTTPBearer gives the OpenAPI page its field for a key."""
 
-    # HTTPBearer decides nothing here. It gives the OpenAPI page its field for a key.
-    return [Depends(admit), Depends(HTTPBearer(auto_error=False))]
+    def __init__(self, role: Role) -> None:
+        super().__init__(scheme_name="HTTPBearer")
+        self._role = role
+
+    async def __call__(self, request: HTTPConnection) -> None:
+        request.state.services.gate.admit(request.scope["headers"], self._role)
+
+
+def needs(role: Role) -> list[Any]:
+    return [Depends(_Key(role))]
 
 
 def on_model(

@@ -78,6 +78,6 @@ async def model_ready(route: ModelRoute, services: Shared) -> Response:
     "api",
     openapi_extra=takes_json(_EXAMPLE) | gives("application/json", BYTES),
 )
-async def infer(route: ModelRoute, request: Request, services: Shared) -> Response:
+async def infer(route: ModelRoute, request: Request) -> Response:
     """Run the model on JSON or binary tensors."""
-    return await respond(services, route, OipCodec, request)
+    return await respond(route, OipCodec, request)

@@ -36,21 +36,21 @@ ServingRoute = Annotated[Route, Depends(_route)]
 
 
 @_on_model(router.post, ":predict", openapi_extra=takes_json(_ROWS))
-async def predict(route: ServingRoute, request: Request, services: Shared) -> Response:
+async def predict(route: ServingRoute, request: Request) -> Response:
     """Run a model of any format on plain JSON: rows as `instances`, or tensors as `inputs`."""
-    return await respond(services, route, PredictCodec, request)
+    return await respond(route, PredictCodec, request)
 
 
 @_on_model(router.post, ":regress", openapi_extra=takes_json(_EXAMPLES))
-async def regress(route: ServingRoute, request: Request, services: Shared) -> Response:
+async def regress(route: ServingRoute, request: Request) -> Response:
     """A number for each of `examples`, from a SavedModel's signature that takes `tf.Example`s."""
-    return await respond(services, route, RegressCodec, request)
+    return await respond(route, RegressCodec, request)
 
 
 @_on_model(router.post, ":classify", openapi_extra=takes_json(_EXAMPLES))
-async def classify(route: ServingRoute, request: Request, services: Shared) -> Response:
+async def classify(route: ServingRoute, request: Request) -> Response:
     """Labels and scores for each of `examples`, from a signature that takes `tf.Example`s."""
-    return await respond(services, route, ClassifyCodec, request)
+    return await respond(route, ClassifyCodec, request)
 
 
 @_on_model(router.get, "")
