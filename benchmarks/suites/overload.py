@@ -28,7 +28,7 @@ USEFUL_GOAL = 0.9
 HEALTH_GOAL_MS = 100
 # The default --max-wait is 10 s of work, which takes 2.5 s to pile up.
 FILLING_SECONDS = 4
-_BURSTS_A_SECOND, _CHANNELS, _PLENTY = 20, 16, 10**6
+_BURST_SECONDS, _CHANNELS, _PLENTY = 0.02, 16, 10**6
 # Slow enough that making the load takes little of the cores that it shares with the server.
 _SIDE = 1024
 _GRAPHS = {
@@ -121,14 +121,14 @@ def _flood(ours: kiln.Kiln, request: oip.Request, plan: Plan) -> str:
     def peak() -> Sample:
         return rates([f"-c{4 * CORES}", f"-n{_PLENTY}"], 1)
 
-    rate = math.ceil(FACTOR * peak()["success"] / _BURSTS_A_SECOND)
+    rate = FACTOR * peak()["success"]
     if grpc:
-        flood = [f"-c{_CHANNELS}", "-m256", f"-n{_PLENTY}"]
-        flood.append(f"--rps={rate * _BURSTS_A_SECOND / _CHANNELS}")
+        flood = [f"-c{_CHANNELS}", "-m256", f"-n{_PLENTY}", f"--rps={rate / _CHANNELS}"]
     else:
         # Each request on a connection of its own, as from clients that know nothing of each other.
-        flood = [f"-c{_PLENTY}", f"-n{_PLENTY}", f"-r{rate}"]
-        flood.append(f"--rate-period={1000 // _BURSTS_A_SECOND}ms")
+        burst = math.ceil(rate * _BURST_SECONDS)
+        period = f"--rate-period={int(1000 * burst / rate)}ms"
+        flood = [f"-c{_PLENTY}", f"-n{_PLENTY}", f"-r{burst}", period]
     turns = {"peak": peak, "flood": partial(rates, flood, FILLING_SECONDS)}
     best, flooded = map(medians, alternate(turns, plan.rounds).values())
     useful = flooded["success"] / best["success"]
