@@ -7,6 +7,7 @@ from functools import wraps
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tensorkiln.documents import EngineInfo
 from tensorkiln.errors import InferenceFailed
@@ -19,7 +20,7 @@ class Gated:
     loaded = True
 
     def __init__(self, **info):
-        self._runs = queue.Queue()
+        self.runs = queue.Queue()
         # On a GPU, so that nothing runs on the loop.
         usual = {"batching": True, "steady": True, "device": "cuda", "runtime": "test"}
         self.info = EngineInfo.model_construct(**usual | info)
@@ -31,7 +32,7 @@ class Gated:
     def run(self, inputs, *, spread=False, cancel=None):
         gate = threading.Event()
         cancel.on_request(gate.set)
-        self._runs.put(SimpleNamespace(ids=inputs["x"][:, 0].tolist(), end=gate.set, cancel=cancel))
+        self.runs.put(SimpleNamespace(ids=inputs["x"][:, 0].tolist(), end=gate.set, cancel=cancel))
         assert gate.wait(20)
         if cancel.requested:
             raise InferenceFailed("cancelled")
@@ -45,7 +46,7 @@ class Gated:
         return scheduler.submit(self.batcher, inputs, result.set_result, priority)
 
     async def next_run(self):
-        return await asyncio.to_thread(self._runs.get, timeout=20)
+        return await asyncio.to_thread(self.runs.get, timeout=20)
 
     async def finish(self, count):
         """The ids in each of the next runs."""
@@ -82,6 +83,21 @@ async def test_an_engine_gets_no_more_streams_or_rows_than_pay():
     assert (first.ids, engine.batcher.running) == ([0, 1], 1)
     first.end()
     assert await engine.finish(1) == [[2]]
+
+
+@in_a_loop
+async def test_a_spare_batch_takes_over_a_core_without_waiting_for_the_loop():
+    scheduler, engine = Scheduler(cores=1), Gated(most_values=1)
+    engine.batcher.seconds_per_job = 1e-3
+    for number in range(2):
+        engine.ask(scheduler, number)
+    first = await engine.next_run()
+    with pytest.raises(queue.Empty):
+        engine.runs.get(timeout=0.05)
+    first.end()
+    # This blocks the loop.
+    engine.runs.get(timeout=20).end()
+    await asyncio.gather(*engine.results.values())
 
 
 @in_a_loop

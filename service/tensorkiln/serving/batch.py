@@ -55,7 +55,7 @@ class Batch:
 
     def run(self, engine: Engine, cancel: Cancel | None = None) -> None:
         """Any thread may call this. It sets `outcome`, and does not raise."""
-        before = thread_time()
+        self.started, before = monotonic(), thread_time()
         try:
             if len(self.jobs) == 1:
                 self.outcome = [engine.run(self.jobs[0].inputs, spread=self.spread, cancel=cancel)]

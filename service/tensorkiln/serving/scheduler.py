@@ -20,8 +20,8 @@ from tensorkiln.tensors import Tensors
 
 # The loop goes back to its sockets after running batches itself for this long.
 _TICK_SECONDS = 0.005
-# Between runs of requests this short, cores would wait for the loop. One run more fills the gaps.
-_SPARE_SECONDS = 0.025
+# Between runs of requests this short, cores would wait for the loop, so a spare batch stands ready.
+_SPARE_SECONDS = 0.1
 # A model that has no core waits this long for one, and then shares one.
 _PATIENCE_SECONDS = 0.01
 # No run counts for more, or one runaway would put its model last for minutes.
@@ -53,12 +53,15 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         # Threads are made on demand, and `_start_runs` is what bounds them.
         self._threads = ThreadPoolExecutor(sys.maxsize, thread_name_prefix="engine")
+        # For a model that has the machine to itself. Its spare batch waits in this one's queue: on
+        # a thread of its own, it would push the others' weights out of the caches.
+        self._core_threads = ThreadPoolExecutor(cores, thread_name_prefix="engine")
         self._cores = cores
         self._waiting: dict[Batcher, None] = {}
         """Exactly those that have jobs, in the order of their turns."""
         self._waking: set[Batcher] = set()
         self._runs: list[_Run] = []
-        """Those that hold a core, oldest first."""
+        """Those that hold a core or are next for one, oldest first."""
         self._strays: set[_Run] = set()
         self._seconds_spent = 0.0
         self._backlogs = 1
@@ -167,8 +170,10 @@ class Scheduler:
         batcher.running += 1
         self._seconds_spent = batcher.seconds_spent
         self._runs.append(run := _Run(batcher, batch))
-        self._threads.submit(self._run_on_thread, run)
-        if not batcher.info.steady and batcher.info.streams is None:
+        by_cores = batcher.info.streams is None
+        alone = by_cores and batcher.info.steady and batcher.running == len(self._runs)
+        (self._core_threads if alone else self._threads).submit(self._run_on_thread, run)
+        if by_cores and not batcher.info.steady:
             self._watch(run)
 
     def _run_on_thread(self, run: _Run) -> None:
