@@ -1,10 +1,17 @@
-"""Which messages are converted on the event loop."""
+"""Which messages are converted on the event loop, and the helpers that convert the rest."""
 
 import asyncio
+import io
+import os
+import pickle
+import pickletools
+import signal
 from types import SimpleNamespace
 
+import numpy as np
+
 from tensorkiln.protocols.codec import Laborious
-from tensorkiln.serving import converter
+from tensorkiln.serving import converter, helpers
 
 
 def test_text_that_is_long_or_laborious_goes_to_a_helper():
@@ -15,8 +22,28 @@ def test_text_that_is_long_or_laborious_goes_to_a_helper():
     cases = [(lambda: "loop", most), (lambda: "loop", most + 1), (laborious, 1)]
 
     async def convert_all():
-        helpers = SimpleNamespace(most=2, call=lambda _: asyncio.sleep(0, "helper"))
-        convert = converter.Converter(helpers, asyncio.Lock()).convert
+        stand_in = SimpleNamespace(most=2, call=lambda _: asyncio.sleep(0, "helper"))
+        convert = converter.Converter(stand_in, asyncio.Lock()).convert
         return await asyncio.gather(*(convert(work, size, size) for work, size in cases))
 
     assert asyncio.run(convert_all()) == ["loop", "helper", "helper"]
+
+
+def test_a_helper_that_died_while_idle_is_replaced():
+    async def call_around_a_kill():
+        pool = helpers.Helpers(1)
+        first = await pool.call(os.getpid)
+        assert await pool.call(os.getpid) == first
+        os.kill(first, signal.SIGKILL)
+        os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
+        assert await pool.call(os.getpid) != first
+        pool._take().close()
+
+    asyncio.run(call_around_a_kill())
+
+
+def test_strings_go_to_a_helper_without_a_note_of_each():
+    strings, pipe = np.array([f"word {index}" for index in range(100)], object), io.BytesIO()
+    helpers._send(strings, pipe)
+    assert pickle.loads(pipe.getvalue()).tolist() == strings.tolist()
+    assert "MEMOIZE" not in {code.name for code, _, _ in pickletools.genops(pipe.getvalue())}

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedRWPair
 from typing import Any
 
 from tensorkiln.errors import KilnError
@@ -22,27 +23,34 @@ class Helpers:
     def __init__(self, most: int) -> None:
         self.most = most
         self._vacancies = asyncio.Semaphore(most)
-        self._idle: list[_Helper] = []
+        self._idle: dict[_Helper, asyncio.TimerHandle] = {}
 
     async def call(self, work: Callable[[], Any]) -> Any:
         async with self._vacancies:
-            helper = self._idle.pop() if self._idle else _Helper()
-            if helper.retirement:
-                helper.retirement.cancel()
+            helper = self._take()
             try:
                 result = await asyncio.shield(asyncio.to_thread(helper.call, work))
             except asyncio.CancelledError:
                 helper.kill()
                 raise
             loop = asyncio.get_running_loop()
-            helper.retirement = loop.call_later(_IDLE_SECONDS, self._retire, helper)
-            self._idle.append(helper)
+            self._idle[helper] = loop.call_later(_IDLE_SECONDS, self._retire, helper)
         if isinstance(result, Exception):
             raise result
         return result
 
+    def _take(self) -> "_Helper":
+        while self._idle:
+            helper, retirement = self._idle.popitem()
+            retirement.cancel()
+            # The kernel may have ended it for its memory, which is no fault of the next request.
+            if helper.is_alive():
+                return helper
+            helper.close()
+        return _Helper()
+
     def _retire(self, helper: "_Helper") -> None:
-        self._idle.remove(helper)
+        del self._idle[helper]
         asyncio.get_running_loop().run_in_executor(None, helper.close)
 
 
@@ -54,12 +62,13 @@ class _Helper:
         with near, far:
             self._process = subprocess.Popen([sys.executable, "-Pm", __name__], stdin=far.fileno())
             self._pipe = near.makefile("rwb")
-        self.retirement: asyncio.TimerHandle | None = None
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def call(self, work: Callable[[], object]) -> object:
         try:
-            pickle.dump(work, self._pipe, pickle.HIGHEST_PROTOCOL)
-            self._pipe.flush()
+            _send(work, self._pipe)
             return pickle.load(self._pipe)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
@@ -77,11 +86,19 @@ class _Helper:
             self._pipe.close()
 
 
+def _send(value: object, pipe: BufferedRWPair) -> None:
+    """`value` must have no cycles."""
+    pickler = pickle.Pickler(pipe, pickle.HIGHEST_PROTOCOL)
+    # No memo. To note a tensor's every string takes ten times as long, and holds the lock.
+    pickler.fast = True
+    pickler.dump(value)
+    pipe.flush()
+
+
 def _help() -> None:
     with socket.socket(fileno=0).makefile("rwb") as pipe, suppress(EOFError, OSError):
         while True:
-            pickle.dump(_outcome(pickle.load(pipe)), pipe, pickle.HIGHEST_PROTOCOL)
-            pipe.flush()
+            _send(_outcome(pickle.load(pipe)), pipe)
 
 
 def _outcome(work: Callable[[], object]) -> object:
