@@ -16,6 +16,7 @@ import pytest
 
 from tensorkiln import cli
 from tensorkiln.cli.commands import doctor
+from tests.networks import model
 from tests.stand import Stand
 
 MODELS = Path(__file__).parent.parent / "models"
@@ -86,6 +87,15 @@ def test_inputs_in_every_form(run):
         ("kelvin=[1]", "takes 'celsius'"),
     ):
         assert words in run("infer", "cli-f", form, code=1)
+
+
+def test_a_negative_number_is_an_input_and_not_a_flag(run):
+    negation = model("(float x) => (float y) { y = Neg(x) }")
+    Path("cli-neg.onnx").write_bytes(negation.SerializeToString())
+    run("upload", "cli-neg.onnx")
+    for number, shown in (("-5", "5."), ("-1e3", "1000."), ("-Infinity", "inf")):
+        assert run("infer", "cli-neg", number).split()[-1] == shown
+    assert "unrecognized arguments: -x" in run("infer", "cli-neg", "-x", code=2)
 
 
 def test_graph_and_bench(run):

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 import zipfile
 from argparse import ArgumentParser, Namespace
@@ -20,6 +21,8 @@ _NUMPY_MARKS = (b"\x93NUMPY", b"PK\x03\x04")
 
 
 def add_inputs(parser: ArgumentParser) -> None:
+    # argparse knows -5 for a number, but would take -1e3 for a flag.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|Infinity)")
     parser.add_argument(
         "inputs",
         nargs="*",
