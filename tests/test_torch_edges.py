@@ -5,6 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from tensorkiln.formats.torch.interface.clues import asserted_sizes
+from tensorkiln.formats.torch.interface.ports import Port
+from tensorkiln.formats.torch.interface.survey import Survey
+from tensorkiln.runtimes.torch import Raised
 from tests.conversions import ODD_VALUES, is_compiled
 from tests.networks import floats
 from tests.torch_models import assert_answers, exported, own_warnings, scripted, traced
@@ -91,6 +95,12 @@ class Short(nn.Module):
         return x + self.table[torch.arange(x.size(1))]
 
 
+class Between(nn.Module):
+    def forward(self, x):
+        assert 5 < x.size(1) < 300 and 4000 >= x.size(2) >= 2
+        return x.sum(1)
+
+
 def of_any_size(net, save):
     if save is traced:
         return traced(net, torch.ones(3, 8))
@@ -125,3 +135,20 @@ def test_an_assert_on_a_size_keeps_holding(server, net, good, bad, compiled):
     assert is_compiled(served) == compiled
     assert_answers(served, net, x=floats(2, good))
     assert served.post({"x": floats(2, bad)}).status_code == 400
+
+
+def test_asserts_are_tried_without_a_run_at_the_greatest_length():
+    net, lengths = Between(), []
+
+    def run(inputs):
+        try:
+            result = net(torch.tensor(inputs["x"])).numpy()
+        except AssertionError:
+            raise Raised("out of bounds") from None
+        lengths.append(inputs["x"].shape[1])
+        return {"y": result}
+
+    survey = Survey(run, [Port("x", ("FP32",), (-1, -1, -1))], layered=False)
+    refused = survey.refusals(asserted_sizes(torch.jit.script(net).graph))
+    assert {(2, 5, 8), (2, 300, 8), (2, 8, 1), (2, 8, 4001)} <= {x["x"].shape for x in refused}
+    assert max(lengths) < 100

@@ -85,6 +85,11 @@ def map_strings(convert: Callable[[Any], str | bytes], array: Array) -> Array:
     return np.array([*map(convert, array.ravel().tolist())], object).reshape(array.shape)
 
 
+def copied(inputs: Tensors) -> Tensors:
+    """A model may write into its inputs."""
+    return {name: array.copy() for name, array in inputs.items()}
+
+
 def save_inputs(path: Path, inputs: Tensors, signature: Signature) -> None:
     """Write the required inputs as an `.npz`, in types that need no pickle."""
     np.savez(path, *(_stored(inputs[spec.name], spec) for spec in signature.required))

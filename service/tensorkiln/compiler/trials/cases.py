@@ -63,11 +63,6 @@ class Trials:
         )
 
 
-def copied(inputs: Tensors) -> Tensors:
-    """A model may write into its inputs."""
-    return {name: array.copy() for name, array in inputs.items()}
-
-
 def common_shape(one: Shape | None, other: Shape | None) -> Shape | None:
     """The narrowest that admits both."""
     if one is None or other is None or len(one) != len(other):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.compiler.trials.cases import Case, copied, shapes_of
+from tensorkiln.compiler.trials.cases import Case, shapes_of
 from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.errors import InferenceFailed
 from tensorkiln.runtimes.engine import Runner
-from tensorkiln.tensors import Tensors
+from tensorkiln.tensors import Tensors, copied
 
 
 @dataclass(frozen=True)

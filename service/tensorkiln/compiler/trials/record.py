@@ -7,12 +7,12 @@ from functools import reduce
 
 import numpy as np
 
-from tensorkiln.compiler.trials.cases import Case, Trials, common_shape, copied, shapes_of
+from tensorkiln.compiler.trials.cases import Case, Trials, common_shape, shapes_of
 from tensorkiln.compiler.trials.compare import worst_difference
 from tensorkiln.compiler.trials.generate import MASK_KINDS, Generator, Kind, Layout
 from tensorkiln.errors import InferenceFailed, InvalidModel, StatefulModel
 from tensorkiln.formats.original import Original
-from tensorkiln.tensors import DATATYPES, Signature, Tensors, TensorSpec
+from tensorkiln.tensors import DATATYPES, Signature, Tensors, TensorSpec, copied
 
 # Rows, the size of other free dimensions, and the kinds of value.
 _PLAN: tuple[tuple[int, int, tuple[Kind, ...]], ...] = (

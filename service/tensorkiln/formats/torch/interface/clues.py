@@ -20,7 +20,8 @@ _INDEXES = {("embedding", 1), ("embedding_bag", 1), ("index_select", 2), ("gathe
 _INDEXES |= {("one_hot", 0), ("_pack_padded_sequence", 1)}
 _CONDITIONS = {("masked_fill", 1), ("masked_fill_", 1), ("where", 0), ("masked_select", 1)}
 _CONDITIONS |= {("bitwise_not", 0)}
-_ORDERS = {"lt", "le", "gt", "ge"}
+# From a constant on the left or the right, to the last size before the comparison turns.
+_ORDERS = {"lt": (0, -1), "le": (-1, 0), "gt": (-1, 0), "ge": (0, -1)}
 # The axis of the weight that meets the features.
 _FEATURE_AXES = {"linear": 1, "matmul": 0, "mm": 0, "addmm": 0, "lstm": 1, "gru": 1}
 _FEATURE_AXES |= {"conv1d": 1, "conv2d": 1, "conv3d": 1, "_convolution": 1, "conv_transpose2d": 0}
@@ -65,7 +66,7 @@ def parts_of(values: list[Any]) -> dict[int | str, list[Any]]:
 
 
 def asserted_sizes(graph: Any) -> set[int] | None:
-    """The bounds in the author's own asserts. None if there are no such asserts."""
+    """Each `n` that the author's own asserts tell from `n + 1`. None if there are no asserts."""
     conditions = [
         branch.input()
         for node in graph.findAllNodes("prim::RaiseException")
@@ -81,8 +82,13 @@ def asserted_sizes(graph: Any) -> set[int] | None:
         return [each for each in (*node.inputs(), *ends) if not is_tensor(each)]
 
     tests = (value.node() for value in reachable(conditions, operands))
-    bounds = (each.toIValue() for test in tests if _op(test) in _ORDERS for each in test.inputs())
-    return {bound for bound in bounds if type(bound) is int} if conditions else None
+    bounds = {
+        bound + offset
+        for test in tests
+        for each, offset in zip(test.inputs(), _ORDERS.get(_op(test), ()), strict=False)
+        if type(bound := each.toIValue()) is int
+    }
+    return bounds if conditions else None
 
 
 def _named_type(name: str) -> str | None:

@@ -9,7 +9,7 @@ from tensorkiln.errors import InferenceFailed
 from tensorkiln.formats.torch.interface import guesses
 from tensorkiln.formats.torch.interface.ports import Port, resized
 from tensorkiln.runtimes.torch import Raised
-from tensorkiln.tensors import FREE, Tensors, TensorSpec
+from tensorkiln.tensors import FREE, Tensors, TensorSpec, copied
 
 Axis: TypeAlias = tuple[str, int]
 
@@ -37,12 +37,17 @@ class Survey:
         self.inputs = tuple(map(self._spec, ports))
 
     def refusals(self, bounds: set[int]) -> Iterator[Tensors]:
-        """Inputs that trip an assert, with a free size near its own or near one of `bounds`."""
+        """Inputs that trip an assert, with a free size next to its own or just past a bound.
+
+        A size within a bound would pass, and the model run in full on its largest input.
+        """
         deadline = time.monotonic() + _SEARCH_SECONDS
-        for group in self._ties:
+        # Rows come last, since they are seldom what is bounded.
+        for group in sorted(self._ties, key=lambda group: group[0][1] == 0):
             base, (name, axis) = self.examples[0], group[0]
             own, elements = base[name].shape[axis], sum(array.size for array in base.values())
-            for size in sorted({each + step for each in (own, *bounds) for step in (-1, 0, 1)}):
+            past = (bound + 1 if own <= bound else bound for bound in bounds)
+            for size in sorted({own - 1, own + 1, *past}):
                 fits = 0 < elements * size <= guesses.MOST_ELEMENTS * own
                 if fits and time.monotonic() < deadline:
                     inputs = _with_sizes(base, dict.fromkeys(group, size))
@@ -51,7 +56,7 @@ class Survey:
 
     def _raises(self, inputs: Tensors) -> bool:
         try:
-            self._run(_copied(inputs))
+            self._run(copied(inputs))
         except InferenceFailed as error:
             return isinstance(error, Raised)
         return False
@@ -163,7 +168,7 @@ class Survey:
 
     def _try(self, inputs: Tensors) -> Tensors | None:
         try:
-            return self._run(_copied(inputs))
+            return self._run(copied(inputs))
         except InferenceFailed:
             return None
 
@@ -186,8 +191,3 @@ def _groups(axis: Axis, equal: list[Axis]) -> Iterator[tuple[Axis, ...]]:
     subsets = (s for n in range(1, len(others)) for s in itertools.combinations(others, n))
     partners = (alike, (), *itertools.islice(subsets, _MOST_TIES), tuple(others))
     return ((axis, *each) for each in dict.fromkeys(partners))
-
-
-def _copied(inputs: Tensors) -> Tensors:
-    """A model may write into its inputs."""
-    return {name: array.copy() for name, array in inputs.items()}
