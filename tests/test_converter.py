@@ -1,6 +1,7 @@
 """Which messages are converted on the event loop, and the helpers that convert the rest."""
 
 import asyncio
+import gc
 import io
 import os
 import pickle
@@ -9,6 +10,7 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tensorkiln.protocols.codec import Laborious
 from tensorkiln.serving import converter, helpers
@@ -47,3 +49,15 @@ def test_strings_go_to_a_helper_without_a_note_of_each():
     helpers._send(strings, pipe)
     assert pickle.loads(pipe.getvalue()).tolist() == strings.tolist()
     assert "MEMOIZE" not in {code.name for code, _, _ in pickletools.genops(pipe.getvalue())}
+
+
+def test_giving_up_on_a_helper_logs_no_error(caplog):
+    async def give_up():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(helpers.Helpers(1).call(signal.pause), 0.01)
+        while len(asyncio.all_tasks()) > 1:
+            await asyncio.sleep(0)
+
+    asyncio.run(give_up())
+    gc.collect()
+    assert not caplog.records

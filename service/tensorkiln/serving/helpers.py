@@ -67,14 +67,15 @@ class _Helper:
         return self._process.poll() is None
 
     def call(self, work: Callable[[], object]) -> object:
+        """An error is returned. Raised after its caller has given up, asyncio would log it."""
         try:
             _send(work, self._pipe)
             return pickle.load(self._pipe)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
-            raise KilnError(
+            return KilnError(
                 "the process that converts large messages died, probably for lack of memory"
-            ) from None
+            )
 
     def kill(self) -> None:
         self._process.kill()
