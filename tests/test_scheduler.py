@@ -42,7 +42,7 @@ class Gated:
         self.results[number] = result = asyncio.get_running_loop().create_future()
         inputs = {"x": np.full((1, width), number)}
         # As if it had been timed, so that its batches do not depend on this machine's speed.
-        self.batcher.lanes.place(inputs)[0].seconds_per_row = 1e-4
+        self.batcher.groups.place(inputs)[0].seconds_per_row = 1e-4
         return scheduler.submit(self.batcher, inputs, result.set_result, priority)
 
     async def next_run(self):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.errors import DeviceLost, InferenceFailed, NotReady
 from tensorkiln.runtimes.engine import Cancel, Engine
-from tensorkiln.serving.lanes import Lane
+from tensorkiln.serving.groups import ShapeGroup
 from tensorkiln.tensors import Tensors
 
 Result: TypeAlias = Tensors | Exception
@@ -22,7 +22,7 @@ class Job(msgspec.Struct, eq=False):
     """One request's part in a batch."""
 
     inputs: Tensors
-    lane: Lane
+    group: ShapeGroup
     rows: int
     priority: int
     done: Callable[[Result], None] | None
@@ -42,7 +42,7 @@ class Job(msgspec.Struct, eq=False):
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    lane: Lane
+    group: ShapeGroup
     jobs: list[Job]
     rows: int
     spread: bool = False

@@ -6,7 +6,7 @@ from time import monotonic
 from tensorkiln.runtimes import ort
 from tensorkiln.serving.batch import LAST_PRIORITY, Batch, Job
 from tensorkiln.serving.engines.managed import ManagedEngine
-from tensorkiln.serving.lanes import INLINE_SECONDS, Lane, Lanes
+from tensorkiln.serving.groups import INLINE_SECONDS, ShapeGroup, ShapeGroups
 from tensorkiln.tensors import Tensors
 
 # One freak of a request must not make the queue look full for those that follow.
@@ -14,10 +14,10 @@ _MOST_SURPRISE, _SMOOTHING = 8, 8
 
 
 class _Queue:
-    """The waiting jobs of one lane and one priority, oldest first."""
+    """The waiting jobs of one group and one priority, oldest first."""
 
-    def __init__(self, lane: Lane, priority: int) -> None:
-        self.lane, self.priority = lane, priority
+    def __init__(self, group: ShapeGroup, priority: int) -> None:
+        self.group, self.priority = group, priority
         self.jobs: deque[Job] = deque()
         self.rows = 0
 
@@ -26,12 +26,12 @@ class _Queue:
         jobs = self.jobs
         taken = [jobs.popleft()]
         rows = taken[0].rows
-        if self.lane.merges and not taken[0].alone:
+        if self.group.merges and not taken[0].alone:
             while jobs and rows + jobs[0].rows <= most_rows:
                 rows += jobs[0].rows
                 taken.append(jobs.popleft())
         self.rows -= rows
-        return Batch(self.lane, taken, rows)
+        return Batch(self.group, taken, rows)
 
 
 class Batcher:
@@ -39,12 +39,12 @@ class Batcher:
 
     def __init__(self, engine: ManagedEngine) -> None:
         self.engine, self.info = engine, engine.info
-        self.lanes = Lanes(engine.info, engine.signature)
+        self.groups = ShapeGroups(engine.info, engine.signature)
         self.seconds_per_job = 0.0
         """The usual cost, or 0 before the first answer."""
         self.running = self.strays = 0
         self.seconds_spent = 0.0
-        self._queues: dict[tuple[Lane, int], _Queue] = {}
+        self._queues: dict[tuple[ShapeGroup, int], _Queue] = {}
         """Exactly those that hold jobs, in the order of their turns."""
 
     @property
@@ -61,7 +61,7 @@ class Batcher:
         return self.seconds_per_job * sum(len(queue.jobs) for queue in self._queues.values())
 
     def add(self, job: Job, *, first: bool = False) -> None:
-        key = job.lane, job.priority
+        key = job.group, job.priority
         queue = self._queues.get(key) or self._queues.setdefault(key, _Queue(*key))
         queue.rows += job.rows
         if first:
@@ -71,7 +71,7 @@ class Batcher:
 
     def remove(self, job: Job) -> bool:
         """False if it is not waiting."""
-        key = job.lane, job.priority
+        key = job.group, job.priority
         try:
             (queue := self._queues[key]).jobs.remove(job)
         except (KeyError, ValueError):
@@ -83,25 +83,25 @@ class Batcher:
 
     def take(self, streams: int) -> Batch:
         queue = min(self._queues.values(), key=_priority)
-        return self._take(queue, queue.lane.share(queue.rows, streams))
+        return self._take(queue, queue.group.share(queue.rows, streams))
 
     def take_inline(self) -> Batch | None:
         """A batch that is cheap enough for the event loop, if there is one."""
-        cheap = [q for q in self._queues.values() if q.jobs[0].rows <= q.lane.inline_rows]
+        cheap = [q for q in self._queues.values() if q.jobs[0].rows <= q.group.inline_rows]
         if not (cheap and self.engine.loaded):
             return None
         queue = min(cheap, key=_priority)
-        return self._take(queue, queue.lane.inline_rows)
+        return self._take(queue, queue.group.inline_rows)
 
     def take_all(self) -> list[Job]:
         queues, self._queues = self._queues, {}
         return [job for queue in queues.values() for job in queue.jobs]
 
-    def run_inline(self, lane: Lane, inputs: Tensors, rows: int) -> Tensors:
-        """Run at once what is merged already, and within the lane's `inline_rows`."""
+    def run_inline(self, group: ShapeGroup, inputs: Tensors, rows: int) -> Tensors:
+        """Run at once what is merged already, and within the group's `inline_rows`."""
         started = monotonic()
         outputs = self.engine.run(inputs)
-        self._learn_inline_rows(lane, rows, monotonic() - started)
+        self._learn_inline_rows(group, rows, monotonic() - started)
         return outputs
 
     def learn(self, batch: Batch) -> None:
@@ -116,22 +116,22 @@ class Batcher:
         # measure. It sees nothing of a run on a GPU, in a child, or on a runtime's own threads.
         on_this_thread = info.steady and info.device == "cpu" and info.runtime == ort.NAME
         seconds = max(batch.cpu_seconds if on_this_thread else wall, 1e-6)
-        batch.lane.seconds_per_row = seconds / batch.rows
+        batch.group.seconds_per_row = seconds / batch.rows
         if not batch.spread:
-            self._learn_inline_rows(batch.lane, batch.rows, seconds)
+            self._learn_inline_rows(batch.group, batch.rows, seconds)
 
     def _take(self, queue: _Queue, most_rows: int) -> Batch:
-        batch, key = queue.take(most_rows), (queue.lane, queue.priority)
+        batch, key = queue.take(most_rows), (queue.group, queue.priority)
         del self._queues[key]
         if queue.jobs:
             # At the back, so that shapes take turns.
             self._queues[key] = queue
         return batch
 
-    def _learn_inline_rows(self, lane: Lane, rows: int, seconds: float) -> None:
+    def _learn_inline_rows(self, group: ShapeGroup, rows: int, seconds: float) -> None:
         if 0 < seconds < INLINE_SECONDS and self.info.steady and self.info.device == "cpu":
             # Rows are independent, so twice as many cost twice as much at most.
-            lane.inline_rows = max(lane.inline_rows, int(rows * INLINE_SECONDS / seconds))
+            group.inline_rows = max(group.inline_rows, int(rows * INLINE_SECONDS / seconds))
 
 
 def _priority(queue: _Queue) -> int:

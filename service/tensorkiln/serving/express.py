@@ -19,7 +19,7 @@ from tensorkiln.serving.batcher import Batcher
 from tensorkiln.serving.bound_codec import BoundCodec
 from tensorkiln.serving.converter import AT_ONCE_TEXT
 from tensorkiln.serving.counters import Tally
-from tensorkiln.serving.lanes import Lane
+from tensorkiln.serving.groups import ShapeGroup
 
 Reply: TypeAlias = Callable[[ReplyBody | Exception], None]
 Submit: TypeAlias = Callable[[type[HttpCodec], Body, int, Reply], object]
@@ -40,7 +40,7 @@ class _Load:
     suffix: bytes
     reader: JsonStencil | BinaryStencil
     writer: ReplyStencil
-    lane: Lane
+    group: ShapeGroup
     rows: int
     commas: int | None
     picky: bool = False
@@ -84,8 +84,8 @@ class Express:
 
     def _cut(self, message: Body) -> _Load:
         batcher, request = self._batcher, self._codec.decode(message)
-        lane, rows = batcher.lanes.place(request.inputs)
-        cheap = lane.merges and rows <= lane.inline_rows and batcher.engine.loaded
+        group, rows = batcher.groups.place(request.inputs)
+        cheap = group.merges and rows <= group.inline_rows and batcher.engine.loaded
         # A stencil checks a number against its type, and against nothing else.
         natural = any(spec.natural for spec in batcher.engine.signature.inputs)
         if not cheap or request.timeout or natural:
@@ -96,7 +96,7 @@ class Express:
             if json_length is None
             else BinaryStencil(self._codec, message, request)
         )
-        outputs = batcher.run_inline(lane, request.inputs, rows)
+        outputs = batcher.run_inline(group, request.inputs, rows)
         # No number takes more than 24 characters and a comma.
         text = 25 * sum(array.size for array in outputs.values())
         if text > 2 * AT_ONCE_TEXT:
@@ -105,12 +105,12 @@ class Express:
         if writer.length + text + AT_ONCE_TEXT > self._most_reply_bytes:
             raise Misfit
         commas = body.count(b",") if json_length is None else None
-        return _Load(json_length, reader.prefix, reader.suffix, reader, writer, lane, rows, commas)
+        return _Load(json_length, reader.prefix, reader.suffix, reader, writer, group, rows, commas)
 
     def _leave(self, load: _Load, submit: Submit, came: float) -> None:
         bodies, replies = load.bodies, load.replies
         load.bodies, load.replies = [], []
-        count = load.lane.inline_rows // load.rows
+        count = load.group.inline_rows // load.rows
         for start in range(0, len(bodies), count):
             part = slice(start, start + count)
             try:
@@ -130,7 +130,7 @@ class Express:
         count, rows = len(bodies), len(bodies) * load.rows
         inputs, tags = load.reader.read(bodies)
         ran = monotonic()
-        outputs = self._batcher.run_inline(load.lane, inputs, rows)
+        outputs = self._batcher.run_inline(load.group, inputs, rows)
         ended = monotonic()
         answers = load.writer.write(outputs, count, tags)
         # All count as having come with the first, and as queued for the time not spent on parsing.

@@ -15,7 +15,7 @@ from time import monotonic
 from tensorkiln.runtimes.engine import Cancel
 from tensorkiln.serving.batch import DEFAULT_PRIORITY, Batch, Job, Result
 from tensorkiln.serving.batcher import Batcher
-from tensorkiln.serving.lanes import INLINE_SECONDS
+from tensorkiln.serving.groups import INLINE_SECONDS
 from tensorkiln.tensors import Tensors
 
 # The loop goes back to its sockets after running batches itself for this long.
@@ -72,8 +72,8 @@ class Scheduler:
         self, batcher: Batcher, inputs: Tensors, done: Callable[[Result], None], priority: int = 0
     ) -> Job:
         """`done` is called once, later, on the event loop. It must not raise."""
-        lane, rows = batcher.lanes.place(inputs)
-        job = Job(inputs, lane, rows, priority or DEFAULT_PRIORITY, done)
+        group, rows = batcher.groups.place(inputs)
+        job = Job(inputs, group, rows, priority or DEFAULT_PRIORITY, done)
         batcher.add(job)
         self._enlist(batcher)
         return job
@@ -165,8 +165,8 @@ class Scheduler:
         batch = batcher.take(self._streams(batcher))
         self._delist_if_empty(batcher)
         quiet = not (self._waiting or self._strays) and len(self._runs) <= self._cores // 4
-        batch.spread = quiet and (batch.lane.seconds_per_row or 0) * batch.rows > INLINE_SECONDS
-        batch.lane.running_rows += batch.rows
+        batch.spread = quiet and (batch.group.seconds_per_row or 0) * batch.rows > INLINE_SECONDS
+        batch.group.running_rows += batch.rows
         batcher.running += 1
         self._seconds_spent = batcher.seconds_spent
         self._runs.append(run := _Run(batcher, batch))
@@ -191,7 +191,7 @@ class Scheduler:
         else:
             self._runs.remove(run)
             batcher.running -= 1
-        batch.lane.running_rows -= batch.rows
+        batch.group.running_rows -= batch.rows
         batcher.seconds_spent += min(batch.ended - batch.started, _MOST_CHARGE_SECONDS)
         batcher.learn(batch)
         self._backlogs = sum(each.seconds_queued > _BACKLOG_SECONDS for each in self._waiting) or 1

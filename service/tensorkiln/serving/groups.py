@@ -1,4 +1,4 @@
-"""Sorts one engine's requests by shape, into lanes of those that cost alike and may merge."""
+"""Sorts one engine's requests by shape, into groups of those that cost alike and may merge."""
 
 import math
 from typing import TypeAlias
@@ -18,7 +18,7 @@ _BATCH_SECONDS = 0.1
 _REMEMBERED_SHAPES = 4096
 
 
-class Lane:
+class ShapeGroup:
     """What is known of the requests of one shape or, if they may merge, of one shape of row."""
 
     def __init__(self, *, merges: bool, most_rows: int | None = None) -> None:
@@ -37,27 +37,27 @@ class Lane:
         return min(max(even, least), most, self._most_rows or most)
 
 
-class Lanes:
+class ShapeGroups:
     def __init__(self, info: EngineInfo, signature: Signature) -> None:
         self._info, self._independence = info, Independence(info, signature)
-        self._places: dict[Shapes, tuple[Lane, int]] = {}
-        self._merging: dict[Shapes, Lane] = {}
+        self._places: dict[Shapes, tuple[ShapeGroup, int]] = {}
+        self._merging: dict[Shapes, ShapeGroup] = {}
 
-    def place(self, inputs: Tensors) -> tuple[Lane, int]:
-        """The lane for these inputs, and how many rows they count as."""
+    def place(self, inputs: Tensors) -> tuple[ShapeGroup, int]:
+        """The group for these inputs, and how many rows they count as."""
         shapes = tuple([(name, array.shape) for name, array in inputs.items()])
         return self._places.get(shapes) or self._new_place(shapes, inputs)
 
-    def _new_place(self, shapes: Shapes, inputs: Tensors) -> tuple[Lane, int]:
+    def _new_place(self, shapes: Shapes, inputs: Tensors) -> tuple[ShapeGroup, int]:
         if len(self._places) == _REMEMBERED_SHAPES:
             self._places.clear()
             self._merging.clear()
         if rows := self._independence.rows(inputs):
             row_shapes = tuple(sorted((name, shape[1:]) for name, shape in shapes))
             values, most = sum(math.prod(shape) for _, shape in row_shapes), self._info.most_values
-            lane = Lane(merges=True, most_rows=most and max(1, most // values))
-            place = self._merging.setdefault(row_shapes, lane), rows
+            group = ShapeGroup(merges=True, most_rows=most and max(1, most // values))
+            place = self._merging.setdefault(row_shapes, group), rows
         else:
-            place = Lane(merges=False), 1
+            place = ShapeGroup(merges=False), 1
         self._places[shapes] = place
         return place
