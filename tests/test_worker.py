@@ -1,11 +1,14 @@
 """A real worker and its real child, a job at a time, with the child's verdicts steered."""
 
 import json
+import os
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tensorkiln.compiler.job import OUTCOME_FILE, TASK_FILE, Task
@@ -20,6 +23,7 @@ from tensorkiln.store.migrate import migrate
 from tensorkiln.worker import lease
 from tensorkiln.worker.loop import MAX_ATTEMPTS, Worker
 from tests.networks import scale
+from tests.server import wait_for
 from tests.server import wait_for
 from tests.stores import let_pass, upload
 
@@ -149,3 +153,12 @@ def test_a_job_that_kills_its_workers_fails_and_the_queue_moves_on(bench):
     assert bench.work() and bench.work()
     assert bench.version().error.code == "compile_limit"
     assert (bench.version("next").state, len(bench.tasks)) == ("ready", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_by_default_a_compile_takes_only_idle_time(tmp_path):
+    before = set(psutil.Process().children())
+    with closing(Sandbox("json:loads", WorkerSettings(data_dir=tmp_path).compile_nice)) as sandbox:
+        sandbox.warm_up()
+        [zygote] = set(psutil.Process().children()) - before
+        wait_for(lambda: os.sched_getscheduler(zygote.pid) == os.SCHED_IDLE)

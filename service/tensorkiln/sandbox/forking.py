@@ -17,6 +17,8 @@ import msgspec
 from tensorkiln.sandbox import frameworks
 from tensorkiln.sandbox.child import MOST_DESCRIPTORS, Order, run_confined
 
+_NICEST = 19
+
 
 def main(entry: str, nice: str, imports: str, later: str) -> None:
     _give_way(int(nice))
@@ -77,6 +79,11 @@ def _tell(leash: Connection, number: int) -> None:
 
 def _give_way(nice: int) -> None:
     os.nice(nice)
+    if nice == _NICEST and sys.platform == "linux":
+        # Only then does a core that compiles count as free. Otherwise the server and its clients
+        # may be left to share another. Some container runtimes do not allow it.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     # Linux may share the cores out between sessions first, and this one is its own. The kernel
     # takes one such write in 0.1 s from ordinary users.
     for _ in range(20 if nice else 0):
