@@ -24,7 +24,6 @@ from tensorkiln.worker import lease
 from tensorkiln.worker.loop import MAX_ATTEMPTS, Worker
 from tests.networks import scale
 from tests.server import wait_for
-from tests.server import wait_for
 from tests.stores import let_pass, upload
 
 
