@@ -327,7 +327,12 @@ def test_versions_are_picked_and_deleted(server, page):
 def test_an_alias_is_made_changed_and_removed(server, page):
     served = server.serve(scale(1))
     server.serve(scale(2), served.name)
+    listings, held = re.compile(r"/v2/models(\?|$)"), []
+    page.route(listings, lambda route: held.append(route))
     visit(page, served, "overview")
+    expect(page.get_by_role("button", name="New alias")).to_be_disabled()
+    # This lets the held requests go on.
+    page.unroute(listings)
     dialog, row = page.get_by_role("dialog"), page.get_by_role("row", name="canary")
     press(page, "New alias")
     dialog.get_by_label("Alias", exact=True).fill("9 lives")

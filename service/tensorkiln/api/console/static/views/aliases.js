@@ -25,8 +25,13 @@ export function aliasesCard({ name, version }, signal) {
       ? table(columns, aliases)
       : note("None. An alias names a version, or splits requests between several for a canary."),
   );
-  catalog.watch(() => redraw(Object.entries(listed(name)?.aliases ?? {})), signal);
   const adding = button("New alias", () => askForWeights(name, "", { [version]: 100 }), "plus");
+  // The form offers the versions that the catalog lists, and a long catalog arrives late.
+  adding.disabled = true;
+  catalog.watch(() => {
+    adding.disabled = !listed(name);
+    redraw(Object.entries(listed(name)?.aliases ?? {}));
+  }, signal);
   return card("Aliases", list, h(".row", adding));
 }
 
