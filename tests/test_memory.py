@@ -212,11 +212,11 @@ def manage(tmp_path, monkeypatch):
 
         def used(device="cpu", gpu=None, **info):
             plan = Bag(
-                info=Bag(runtime="any", confined=False, device=device, gpu=gpu, **info), cores=1
+                info=Bag(runtime="any", confined=False, device=device, gpu=gpu, **info),
+                signature=None,
+                cores=1,
             )
-            engine = managed.ManagedEngine(
-                pool, watchdog, "1" * 64, None, files, Bag(plan=plan), None
-            )
+            engine = managed.ManagedEngine(pool, watchdog, "1" * 64, files, Bag(plan=plan), None)
             assert engine.run(X) is X
             return engine
 

@@ -152,13 +152,9 @@ class Loader:
             )
         warmup = {name: blob for name, blob in portable.files.items() if name == WARMUP_FILE}
         held = EngineFiles(self._store.blobs, files | warmup)
-        cell, on_damage = (
-            self._cell(info, portable.signature, held),
-            partial(self._reopen, version.recipe, key),
-        )
-        engine = ManagedEngine(
-            self.pool, self.watchdog, version.recipe, portable.signature, held, cell, on_damage
-        )
+        cell = self._cell(info, portable.signature, held)
+        on_damage = partial(self._reopen, version.recipe, key)
+        engine = ManagedEngine(self.pool, self.watchdog, version.recipe, held, cell, on_damage)
         try:
             engine.load()
         except DeviceLost:

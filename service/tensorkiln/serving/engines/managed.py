@@ -21,7 +21,7 @@ from tensorkiln.serving.engines.files import EngineFiles
 from tensorkiln.serving.engines.pool import Pool
 from tensorkiln.serving.engines.seat import Seat
 from tensorkiln.serving.engines.watchdog import Watchdog
-from tensorkiln.tensors import Signature, Tensors, load_inputs
+from tensorkiln.tensors import Tensors, load_inputs
 
 # What a session takes beside its weights.
 _OVERHEAD = 512 << 10
@@ -39,12 +39,11 @@ class ManagedEngine:
         pool: Pool,
         watchdog: Watchdog,
         recipe: str,
-        signature: Signature,
         files: EngineFiles,
         cell: Cell,
         on_damage: Callable[[], object],
     ) -> None:
-        self.info, self.signature = cell.plan.info, signature
+        self.info, self.signature = cell.plan.info, cell.plan.signature
         self.seat = Seat(files.size + _OVERHEAD, (self.info.device, self.info.gpu))
         self._pool, self._watchdog = pool, watchdog
         self._recipe, self._files, self._cell = recipe, files, cell
